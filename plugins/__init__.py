@@ -1,0 +1,1 @@
+"""Everything that has alternatives. Installed as `runner_plugins`."""

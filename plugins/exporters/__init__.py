@@ -1,0 +1,1 @@
+"""Writers of deployment formats."""

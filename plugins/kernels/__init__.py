@@ -1,0 +1,1 @@
+"""Inference kernels that compute from packed weights."""

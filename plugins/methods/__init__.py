@@ -1,0 +1,1 @@
+"""Pruners and codecs."""

@@ -1,0 +1,1 @@
+"""Example models, sized from the data."""

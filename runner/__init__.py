@@ -1,0 +1,38 @@
+"""Train, compress, export and measure PyTorch models."""
+
+from importlib import import_module
+from typing import Any
+
+# Loaded on first use, so that importing `runner` imports neither torch nor Lightning.
+_HOMES = {
+    "Codec": "compression.methods",
+    "Kernel": "compression.kernels",
+    "ModuleOptimizationConfig": "compression.config",
+    "OptimizationCallback": "training.optimization_callback",
+    "OptimizationConfig": "compression.config",
+    "PackedWeight": "compression.packed",
+    "Pruner": "compression.methods",
+    "Runner": "job",
+    "RuntimeMode": "compression.modes",
+    "TrainerArgumentsCache": "training.trainer_cache",
+    "change_mode": "compression.modes",
+    "compose": "config.compose",
+    "compress": "compression.lifecycle",
+    "convert": "compression.convert",
+    "load": "compression.file",
+    "pause_wrapping": "compression.modes",
+    "register_kernel": "registry",
+    "register_method": "registry",
+    "save": "compression.file",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'runner' has no attribute {name!r}")
+    return getattr(import_module(f"runner.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

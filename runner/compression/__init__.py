@@ -1,0 +1,1 @@
+"""Rules, plans, weight stacks, the packed file and runtime modes. No Hydra or Lightning."""

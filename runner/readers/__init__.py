@@ -1,0 +1,1 @@
+"""Readers of files that users write or download."""

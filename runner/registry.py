@@ -1,0 +1,57 @@
+"""Methods and kernels by name: installed entry points, plus what users register in code."""
+
+from collections.abc import Callable
+from functools import cached_property
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, TypeVar
+
+from .errors import UserError, suggest
+
+C = TypeVar("C", bound=type)
+
+
+class Registry:
+    """The classes of one entry point group, each imported on first use."""
+
+    def __init__(self, group: str) -> None:
+        self._group = group
+
+    @cached_property
+    def _entries(self) -> dict[str, Any]:
+        return {entry.name: entry for entry in entry_points(group=self._group)}
+
+    def names(self) -> list[str]:
+        return sorted(self._entries)
+
+    def get(self, name: str) -> Any:
+        if name not in self._entries:
+            raise UserError(f'"{name}" is not in {self._group}.{suggest(name, self.names())}')
+        if isinstance(self._entries[name], EntryPoint):
+            self._entries[name] = self._entries[name].load()
+        return self._entries[name]
+
+    def register(self, name: str) -> Callable[[C], C]:
+        """A class decorator that makes the class available under `name`."""
+
+        def add(cls: C) -> C:
+            taken = self._entries.get(name)
+            if taken is not None and _origin(taken) != _origin(cls):
+                raise UserError(
+                    f'"{name}" in {self._group} is already {_origin(taken)}. Choose another name.'
+                )
+            self._entries[name] = cls
+            return cls
+
+        return add
+
+
+def _origin(entry: Any) -> str:
+    if isinstance(entry, EntryPoint):
+        return entry.value
+    return f"{entry.__module__}:{entry.__qualname__}"
+
+
+methods = Registry("runner.methods")
+kernels = Registry("runner.kernels")
+register_method = methods.register
+register_kernel = kernels.register

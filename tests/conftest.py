@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+# Tests run side by side, and one thread keeps sums in the same order everywhere.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optional", action="store_true", help="also run the tests marked optional")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--optional"):
+        for item in items:
+            if item.get_closest_marker("optional"):
+                item.add_marker(pytest.mark.skip(reason="needs --optional"))
