@@ -1,0 +1,3 @@
+_target_: runner_plugins.models.hugging_face.causal_lm
+name: distilbert/distilgpt2  # a hub name or a folder
+input_shape: null  # null: from the data

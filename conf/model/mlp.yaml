@@ -1,0 +1,4 @@
+_target_: runner_plugins.models.mlp.MLP
+input_shape: null  # null: from the data
+num_outputs: null
+hidden: [300, 100]

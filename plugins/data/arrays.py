@@ -1,0 +1,55 @@
+"""Data sets that are held in memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from runner.sources import NewInputs
+
+
+@attrs.frozen(eq=False, slots=False)
+class Arrays(Dataset[Any]):
+    """Some `rows` of inputs and targets; splits share the tensors. `prepare` maps a batch."""
+
+    inputs: Tensor | dict[str, Tensor]
+    targets: Tensor
+    rows: Tensor = attrs.field()
+    prepare: Callable[[Tensor], Tensor] | None = None
+
+    @rows.default
+    def _all_rows(self) -> Tensor:
+        return torch.arange(len(self.targets))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[Any, Tensor]:
+        inputs, targets = self.fetch(torch.tensor([index]))
+        if isinstance(inputs, dict):
+            return {name: values[0] for name, values in inputs.items()}, targets[0]
+        return inputs[0], targets[0]
+
+    def fetch(self, indices: Tensor) -> tuple[Any, Tensor]:
+        rows = self.rows[indices]
+        if isinstance(self.inputs, dict):
+            return {name: values[rows] for name, values in self.inputs.items()}, self.targets[rows]
+        inputs = self.inputs.index_select(0, rows)
+        return self.prepare(inputs) if self.prepare else inputs, self.targets[rows]
+
+    def take(self, indices: NDArray[np.int64]) -> "Arrays":
+        return attrs.evolve(self, rows=self.rows[indices])
+
+
+def unlabelled(
+    inputs: Tensor | dict[str, Tensor],
+    names: list[str],
+    prepare: Callable[[Tensor], Tensor] | None = None,
+) -> NewInputs:
+    samples = Arrays(inputs, torch.zeros(len(names), dtype=torch.int64), prepare=prepare)
+    return NewInputs(samples=samples, names=names)
