@@ -34,13 +34,19 @@ def from_pretrained(auto_class: str, name: str, key: str, **options: Any) -> Any
             return loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the hub, JSON, tokenizer and weight readers each have their own
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+        default = " The default is model.name; null turns it off." if key != "model.name" else ""
         raise UserError(
             f"{key}={name}: {auto_class} can't load it. {cause}\nGive a hub name or a folder with "
-            "a model of this kind. Models that bring their own code are not loaded."
+            f"a model of this kind. Models that bring their own code are not loaded.{default}"
         ) from error
 
 
-def label_names(config: Any) -> tuple[str, ...] | None:
-    """A classifier's labels in the order of its outputs, unless they are only placeholders."""
-    names = tuple(str(name) for _, name in sorted((config.id2label or {}).items()))
-    return None if all(name.startswith("LABEL_") for name in names) else names
+def load_tokenizer(name: str) -> Any:
+    tokenizer = from_pretrained("AutoTokenizer", name, "data.pretrained")
+    # From a folder without its files, transformers builds a tokenizer that knows no word.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(
+            f"data.pretrained={name}: has no tokenizer. Save one there with "
+            "tokenizer.save_pretrained, or give data.pretrained the name of the model it came from."
+        )
+    return tokenizer

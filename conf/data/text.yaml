@@ -1,0 +1,6 @@
+_target_: runner_plugins.data.text.Text
+path: null  # a file, or a folder with train.txt, test.txt and optionally val.txt
+length: 128  # tokens in a sample
+pretrained: ${oc.select:model.name,null}  # whose tokenizer to use; null: UTF-8 bytes
+batch_size: 4
+num_workers: 0
