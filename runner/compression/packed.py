@@ -17,6 +17,26 @@ def from_matrix(matrix: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
     return matrix.reshape(shape[axis], *shape[:axis], *shape[axis + 1 :]).movedim(0, axis)
 
 
+def straight_through(x: Tensor, value: Tensor) -> Tensor:
+    """Exactly `value`, with the gradient of `x`."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return value.detach() + (x - x.detach())
+    return value
+
+
+def per_column(per_group: Tensor, group_size: int | None, columns: int) -> Tensor:
+    """Spread [rows, groups] so that it broadcasts over a float32 [rows, columns]."""
+    if group_size is None or per_group.shape[1] == 1:
+        return per_group.float()
+    return per_group.float().repeat_interleave(group_size, dim=1)[:, :columns]
+
+
+def short(values: Tensor) -> Tensor:
+    """Round to float16 wherever that keeps three digits, so that files store half the bytes."""
+    half = values.half().float()
+    return torch.where((half - values).abs() <= values.abs() * 2**-10, half, values)
+
+
 @attrs.frozen(eq=False, kw_only=True)
 class PackedWeight:
     """A weight as `mask * scale * level`, on its [rows, columns] matrix.
@@ -54,25 +74,87 @@ class PackedWeight:
             assert self.values is not None
             matrix = self.values.float()
         elif self.table is not None:
-            rows = torch.arange(len(self.codes), device=self.codes.device)
-            tables = self.table.float()[rows // (self.table_rows or len(rows))]
-            matrix = tables.gather(1, self.codes.long())
+            matrix = self._row_tables().gather(1, self.codes.long())
         else:
             matrix = self.codes.float()
             if self.zero_point is not None:
-                matrix -= self._per_column(self.zero_point, matrix.shape[1])
+                matrix -= per_column(self.zero_point, self.group_size, matrix.shape[1])
         if self.scale is not None:
-            matrix = matrix * self._per_column(self.scale, matrix.shape[1])
+            scale = per_column(self.scale, self.group_size, matrix.shape[1])
+            matrix = matrix * scale if self.codes is None else matrix.mul_(scale)
         return matrix if self.mask is None else matrix.masked_fill(~self.mask, 0.0)
 
     def dequantize(self) -> Tensor:
         """The weight in the parameter's own shape and type."""
         return from_matrix(self.matrix(), self.shape, self.axis).to(self.dtype).contiguous()
 
-    def _per_column(self, per_group: Tensor, columns: int) -> Tensor:
-        if self.group_size is None or per_group.shape[1] == 1:
-            return per_group.float()
-        return per_group.float().repeat_interleave(self.group_size, dim=1)[:, :columns]
+    def nearest(self, matrix: Tensor) -> "PackedWeight":
+        """A float32 [rows, columns] rounded to this weight's scales, tables and mask.
+
+        Ties go to the even integer without a table, and to the higher entry with one.
+        """
+        if self.values is not None:
+            return attrs.evolve(self, values=matrix.clone()).masked(self.mask)
+        columns = matrix.shape[1]
+        if self.scale is None:
+            levels = matrix.clone()
+        else:
+            scale = per_column(self.scale, self.group_size, columns)
+            levels = matrix / scale.masked_fill(scale == 0, 1.0)
+        if self.table is not None:
+            entries, order = self._row_tables().sort(dim=1, stable=True)
+            edges = (entries[:, 1:] + entries[:, :-1]) / 2
+            levels = order.gather(1, torch.searchsorted(edges, levels.contiguous(), right=True))
+        else:
+            levels.round_()
+            if self.zero_point is not None:
+                levels += per_column(self.zero_point, self.group_size, columns)
+            levels.clamp_(0, 2**self.bits - 1)
+        codes = levels.to(torch.uint8, memory_format=torch.contiguous_format)
+        return attrs.evolve(self, codes=codes).masked(self.mask)
+
+    def masked(self, mask: Tensor | None) -> "PackedWeight":
+        """With `mask`. Pruned places hold the zero point if there is one, else 0, as on loading."""
+        if mask is None:
+            return self
+        if self.codes is None:
+            assert self.values is not None
+            return attrs.evolve(self, values=self.values.masked_fill(~mask, 0.0), mask=mask)
+        filler = self.codes.new_zeros(())
+        if self.zero_point is not None:
+            filler = per_column(self.zero_point, self.group_size, mask.shape[1]).to(torch.uint8)
+        return attrs.evolve(self, codes=torch.where(mask, self.codes, filler), mask=mask)
+
+    def problem(self, rows: int, columns: int) -> str | None:
+        """How this breaks the layout above for a [rows, columns] matrix, if it does."""
+        held = self.values if self.codes is None else self.codes
+        if held is None or held.shape != (rows, columns):
+            return f"it needs codes or values of shape [{rows}, {columns}]"
+        if not 1 <= self.bits <= (32 if self.codes is None else 8):
+            return f"{self.bits} bits are out of range"
+        if any(size is not None and size < 1 for size in (self.table_rows, self.group_size)):
+            return "table_rows and group_size must be at least 1"
+        for name, codes in (("codes", self.codes), ("zero_point", self.zero_point)):
+            if codes is not None and (codes.dtype != torch.uint8 or int(codes.max()) >> self.bits):
+                return f"{name} must be uint8 and below 2**{self.bits}"
+        tables = (-(-rows // (self.table_rows or rows)), 2**self.bits)
+        if self.table is not None and self.table.shape != tables:
+            return f"the table must have shape {list(tables)}"
+        groups = -(-columns // (self.group_size or columns))
+        for name, part in (("scale", self.scale), ("zero_point", self.zero_point)):
+            if part is not None and part.shape not in ((rows, groups), (1, groups), (1, 1)):
+                return f"{name} must have shape [{rows} or 1, {groups}]"
+        return None
+
+    def to(self, device: torch.device | str) -> "PackedWeight":
+        fields = attrs.asdict(self, recurse=False)
+        moved = {name: part.to(device) for name, part in fields.items() if isinstance(part, Tensor)}
+        return PackedWeight(**(fields | moved))
+
+    def _row_tables(self) -> Tensor:
+        assert self.table is not None
+        rows = torch.arange(self.shape[self.axis], device=self.table.device)
+        return self.table.float()[rows // (self.table_rows or len(rows))]
 
 
 @attrs.frozen(kw_only=True)

@@ -1,0 +1,2 @@
+# Leaves every module float.
+global_config: null

@@ -1,0 +1,135 @@
+"""What a compression method is: a frozen attrs class whose fields are its config keys.
+
+Methods work on a weight's float32 [rows, columns] matrix. They keep no state of their own:
+whatever they learn goes into the weight's `State`, which checkpoints carry.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import attrs
+from torch import Tensor, nn
+
+from .layers import Layer
+from .packed import PackedWeight, straight_through
+from .transforms import InputTransform
+
+Need = Literal["hessian", "sensitivity", "inputs"]
+
+
+@attrs.frozen(eq=False)
+class Evidence:
+    """What calibration measured for one weight: None unless a method needs it and it was seen.
+
+    Attributes:
+        hessian: [groups, columns, columns], the sum of `x xT` over the layer's inputs. Each
+            group of a convolution serves an equal share of the rows.
+        sensitivity: [rows, columns], the summed squares of the weight's gradients.
+    """
+
+    hessian: Tensor | None = None
+    sensitivity: Tensor | None = None
+
+
+class State(nn.Module):
+    """One weight's state. `state[name]` is a tensor that the codec's `allocate` declared.
+
+    Attributes:
+        progress: the fraction of fine-tuning that has passed; 1 after it, or without it.
+        mask: bool [rows, columns], false where the weight is pruned; None without a pruner.
+    """
+
+    layer: Layer
+    progress: float
+    mask: Tensor | None
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor: Tensor = getattr(self, name)
+        return tensor
+
+
+class Method:
+    """What pruners and codecs have in common."""
+
+    def needs(self) -> set[Need]:
+        """What calibration has to measure for this method."""
+        return set()
+
+    def objection(self, layer: Layer) -> str | None:
+        """Why this method can't serve the layer, if so."""
+        return None
+
+    def substitute(self, layer: Layer) -> Self | None:
+        """Settings that do serve a layer with an objection, used if no rule singles it out."""
+        return None
+
+    def shared(self) -> dict[str, Any]:
+        """The settings that have to be the same in all modules that use this method."""
+        return {}
+
+
+class Pruner(Method, ABC):
+    """Chooses the weights to keep. A subclass has a `sparsity` field and defines `mask`."""
+
+    sparsity: float
+
+    @abstractmethod
+    def mask(self, matrix: Tensor, sparsity: float, layer: Layer) -> Tensor:
+        """Bool [rows, columns], with at least the fraction `sparsity` false."""
+
+    def prune(
+        self, matrix: Tensor, sparsity: float, layer: Layer, evidence: Evidence
+    ) -> tuple[Tensor, Tensor]:
+        """The matrix, perhaps adjusted to make up for what is pruned, and its mask."""
+        return matrix, self.mask(matrix, sparsity, layer)
+
+    def sparsity_at(self, progress: float) -> float:
+        """The schedule. The mask is chosen anew whenever this changes."""
+        return self.sparsity
+
+    def share_out(
+        self, sparsity: float, matrices: Sequence[Tensor], layers: Sequence[Layer]
+    ) -> list[float]:
+        """Each weight's sparsity, given all the weights that have these same settings."""
+        return [sparsity] * len(layers)
+
+
+class Codec(Method, ABC):
+    """Turns weights into codes. A subclass has a `bits` field and defines `encode`."""
+
+    bits: int
+
+    @abstractmethod
+    def encode(self, matrix: Tensor, state: State) -> PackedWeight:
+        """The packed form of the matrix. It must not change `state`, and need not mask."""
+
+    def allocate(self, layer: Layer) -> dict[str, Tensor]:
+        """The tensors of `state`, in their final shapes. A `Parameter` among them is trained."""
+        return {}
+
+    def fit(self, matrix: Tensor, state: State, evidence: Evidence) -> Tensor:
+        """Fill `state` from scratch. Return the matrix, perhaps adjusted to encode better."""
+        return matrix
+
+    def update(self, matrix: Tensor, state: State) -> None:
+        """Let `state` follow the weights, once before each optimizer step."""
+
+    def simulate(self, matrix: Tensor, state: State) -> Tensor:
+        """The differentiable weight in training mode. Evaluation always uses `encode`."""
+        return straight_through(matrix, self.encode(matrix.detach(), state).matrix())
+
+    def active(self, progress: float) -> bool:
+        """Whether the codec applies yet. It is fitted again when this turns true."""
+        return True
+
+    def freezes_batch_norm(self, progress: float) -> bool:
+        return False
+
+    def input_transform(self) -> InputTransform | None:
+        """A new module for what the layer does to its input, if anything."""
+        return None
+
+    def side_bytes(self, layer: Layer) -> int:
+        """The predicted bytes of scales, zero points and tables."""
+        return 0
