@@ -103,7 +103,7 @@ class Quantize(Codec):
         shape = self._grid_shape(layer)
         state = {"low": torch.zeros(shape), "high": torch.zeros(shape)}
         if self.learn_scale:
-            # A logarithm: one learning rate suits all layers, and decay pulls to the observed scale.
+            # A logarithm: one learning rate suits all layers, and decay pulls to the first scale.
             state["log_gain"] = nn.Parameter(torch.zeros(shape))
         if self.range == "mse":
             state["searched"] = torch.zeros((), dtype=torch.int64)

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from ..errors import UserError
 from . import manifest as container
 from .attach import compressed_weights, install
+from .convert import apply_current_mode
 from .frozen import FrozenWeight
 from .layers import layers_of
 from .manifest import Manifest, ModuleRecord
@@ -104,6 +105,7 @@ def load(path: FilePath, model: M) -> M:
     state.update({k: tensors[s] for k in state if (s := manifest.ties.get(k, k)) in tensors})
     target.load_state_dict(state)
     _install(target, manifest, packed)
+    apply_current_mode(target)
     return model
 
 

@@ -12,6 +12,7 @@ from ..errors import UserError, refuse
 from .attach import Attached, attach, attached, detach, freeze
 from .calibration import Calibration, Loss
 from .config import OptimizationConfig
+from .convert import apply_current_mode
 from .inputs import Inputs
 from .methods import Evidence
 from .plan import make_plan
@@ -62,6 +63,7 @@ def compress(
             detach(model)
         raise
     finalize(model)
+    apply_current_mode(model)
     return model
 
 
