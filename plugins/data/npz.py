@@ -168,12 +168,12 @@ def _targets(path: Path, ys: Named, x: NDArray[Any]) -> tuple[dict[str, Tensor],
         count = first.size // len(first)
         return values, DataInfo(kind="regression", input_shape=shape, num_outputs=count)
     tokens = first.ndim == 2 and first.shape == x.shape and _family(x) == _family(first) == "i"
+    tokens = tokens and first.shape[1] > 1 and bool(first.max() > 1)  # not one-hot rows
     if first.dtype.kind not in "iubUS" or not (tokens or first.size == len(first)):
         raise UserError(
             f"{path}: y_train is {first.dtype} {list(first.shape)}. Save one class for each sample "
             "(y.argmax(1) of one-hot rows), or floats for regression."
         )
-    tokens = tokens and first.shape[1] > 1
     ys = ys if tokens else {split: y.reshape(-1) for split, y in ys.items()}
     names = None
     if _family(first) == "U":

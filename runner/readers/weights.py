@@ -1,8 +1,11 @@
 """Initial weights: state dicts, safetensors and Lightning checkpoints. No code from them runs."""
 
+import logging
 import pickle
+import re
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,12 +14,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from ..compression import manifest
 from ..errors import UserError
 
+log = logging.getLogger(__name__)
 _STATE_KEYS = ("state_dict", "model_state_dict", "model", "module")
-_PREFIXES = ("module.", "model.")
+_WRAPPERS = ("model.", "module.")
+_MOST_WRAPPERS = 4
 _LISTED = 8
-PACKED_KEY = "shrink_runner"
 
 
 def load_weights(model: nn.Module, path: str | Path) -> None:
@@ -51,7 +56,7 @@ def _read(path: Path) -> dict[str, Any]:
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
     try:
         with safe_open(path, "pt") as file:
-            if PACKED_KEY in (file.metadata() or {}):
+            if manifest.KEY in (file.metadata() or {}):
                 raise UserError(
                     "is a packed model, not float weights. Give a checkpoint of its run, "
                     "or use it as it is with run=DIRECTORY or runner.load."
@@ -62,13 +67,15 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
 
 
 class _Inert:
-    """Stands in for a class or function that a checkpoint names, such as its hyper-parameters'."""
+    """Stands in for each class or function that a checkpoint names, such as its hyper-parameters'.
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    It makes a Counter, the one type that torch's restricted unpickler gives both items and state.
+    """
 
-    def __setstate__(self, state: Any) -> None:
-        pass
+    def __new__(cls, *arguments: Any) -> Any:
+        stand_in: Counter[Any] = Counter()
+        vars(stand_in)["__setstate__"] = lambda state: None
+        return stand_in
 
 
 def _read_torch(path: Path, start: bytes) -> Any:
@@ -82,7 +89,7 @@ def _read_torch(path: Path, start: bytes) -> Any:
                 if any(entry.CRC for entry in archive.infolist()) and (bad := archive.testzip()):
                     raise UserError(f"is damaged: {bad} fails its checksum. Copy it again.")
             foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stand_ins: list[Any] = [(type("Inert", (_Inert,), {}), name) for name in foreign]
+        stand_ins: list[Any] = [(_Inert, name) for name in foreign]
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
     except UserError:
@@ -143,19 +150,29 @@ def _rename(state: dict[str, Any], expected: dict[str, Any]) -> dict[str, Any]:
     # torch.compile adds this wherever it is applied, in the file or in the model.
     names = {key.replace("_orig_mod.", ""): key for key in expected}
     state = {key.replace("_orig_mod.", ""): value for key, value in state.items()}
-    candidates = [state]
-    for candidate in candidates:
-        # A LightningModule may keep its network under any attribute, if it holds nothing else.
-        roots = {key.partition(".")[0] + "." for key in candidate}
-        candidates += [
-            {key.removeprefix(root): value for key, value in candidate.items()}
-            for root in sorted(roots)
-            if (root in _PREFIXES or len(roots) == 1)
-            and any(key.startswith(root) for key in candidate)
-        ]
-    candidates += [{root + key: value for key, value in state.items()} for root in _PREFIXES]
-    best = max(candidates, key=lambda candidate: len(candidate.keys() & names.keys()))
-    return {names.get(key, key): value for key, value in best.items()}
+    # A LightningModule may keep its network under any name, beside a loss or a second network.
+    fits = Counter(
+        key[:start]
+        for key in state
+        for start in [0, *(dot.end() for dot in re.finditer(r"\.", key))][: _MOST_WRAPPERS + 1]
+        if key[start:] in names
+    )
+    most = max(fits.values(), default=0)
+    for wrapper in _WRAPPERS:
+        if sum(wrapper + key in names for key in state) > most:
+            return {names.get(wrapper + key, key): value for key, value in state.items()}
+    best = [prefix for prefix, count in fits.items() if count == most]
+    usual = [prefix for prefix in best if re.fullmatch(r"(model\.|module\.)*", prefix)]
+    if not usual and len(best) > 1 and most == len(names):
+        raise UserError(f"holds several such models: {_listed(best)} Save the one you mean.")
+    prefix = min(usual or best or [""], key=len)
+    inside = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+    if outside := [key for key in state if not key.startswith(prefix)]:
+        if not usual and most < len(names):
+            inside = state
+        else:
+            log.warning("weights: taking %s* and leaving out %s", prefix, _listed(outside))
+    return {names.get(key, key): value for key, value in inside.items()}
 
 
 def _listed(keys: list[str]) -> str:

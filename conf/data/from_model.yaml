@@ -1,0 +1,3 @@
+# The LightningModule brings its own train_dataloader, val_dataloader and test_dataloader.
+_target_: null
+batch_size: null
