@@ -1,0 +1,2 @@
+#define OPERATIONS portable_operations
+#include "operations.h"

@@ -1,0 +1,83 @@
+"""The C library: finding it, choosing its instruction set, and calling it."""
+
+import ctypes
+import logging
+import os
+from array import array
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from runner.errors import UserError, suggest
+
+log = logging.getLogger(__name__)
+ISA_VARIABLE = "SHRINK_RUNNER_ISA"
+ISAS = ("avx512_vpopcntdq", "avx512", "avx2", "neon", "portable")  # fastest first
+MISSING = "the C kernels are not built"
+# Below about this many multiply-adds, waking a second thread costs more than it saves.
+_PARALLEL_WORK = 200_000
+
+Field = Tensor | int | None
+
+
+def open_library(path: str) -> ctypes.CDLL:
+    """Calls through `CDLL` release the GIL."""
+    opened = ctypes.CDLL(path)
+    opened.shrink_supports.argtypes = [ctypes.c_char_p]
+    opened.shrink_run.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int]
+    return opened
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    spec = find_spec(f"{__package__}._native")
+    try:
+        opened = open_library(spec.origin) if spec and spec.origin else None
+    except OSError as error:
+        log.warning("The C kernels can't be loaded: %s", error)
+        opened = None
+    if opened is None:
+        log.warning(
+            "The C kernels are not built, so binary, weight-only and sparse layers run at float "
+            "speed and keep their float weights. Install gcc or clang, then reinstall "
+            "shrink-runner with pip's --no-cache-dir."
+        )
+    elif not opened.shrink_supports(b"openmp"):
+        log.warning("The C kernels were built without OpenMP, so they use one thread.")
+    return opened
+
+
+def supported_isas() -> list[str]:
+    opened = library()
+    return [name for name in ISAS if opened and opened.shrink_supports(name.encode())]
+
+
+@cache
+def isa() -> str:
+    """The fastest instruction set of this CPU, unless the environment asks for another."""
+    supported = supported_isas()
+    if not supported:
+        raise UserError(f"This model was converted on another machine, and here {MISSING}.")
+    name = os.environ.get(ISA_VARIABLE) or supported[0]
+    if name not in supported:
+        raise UserError(f"{ISA_VARIABLE}={name} does not run here.{suggest('', supported)}")
+    return name
+
+
+def run(operation: str, *fields: Field, work: int) -> None:
+    """Run a job of csrc/jobs.h, given its fields in order. Tensors must be contiguous.
+
+    Args:
+        work: roughly the multiply-adds in the job, to tell whether threads are worth it.
+    """
+    name, opened = isa(), library()
+    assert opened is not None
+    job = array("q", [f if type(f) is int else 0 if f is None else f.data_ptr() for f in fields])  # type: ignore[union-attr]
+    threads = torch.get_num_threads() if work > _PARALLEL_WORK else 1
+    status = opened.shrink_run(name.encode(), operation.encode(), job.buffer_info()[0], threads)
+    if status == 1:
+        raise MemoryError(f"The {operation} kernel ran out of memory.")
+    if status:
+        raise RuntimeError(f"The C kernels have no {operation}. Reinstall shrink-runner.")

@@ -1,0 +1,119 @@
+"""`backend` runs a test once on every instruction set and special build of the C code."""
+
+import ctypes
+import shutil
+import struct
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+from runner_plugins.kernels import native
+
+SOURCES = Path(native.__file__).parent / "csrc"
+BUILDS = {
+    # Also swaps the one VPOPCNTDQ instruction for an emulation, so that its path runs on AVX-512BW.
+    "sanitized": (
+        ["gcc", "-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover", "-fopenmp"],
+        [],
+    ),
+    "arm": (["aarch64-linux-gnu-gcc", "-O2", "-static"], ["qemu-aarch64"]),
+}
+BACKENDS = [
+    *(name for name in native.ISAS if name != "neon" or name in native.supported_isas()),
+    *(f"sanitized-{name}" for name in ("avx512_vpopcntdq", "avx512", "avx2", "portable")),
+    "arm-neon",
+]
+
+
+class Driver:
+    """A process of driver.c."""
+
+    def __init__(self, build, folder):
+        compiler, launcher = BUILDS[build]
+        for tool in (compiler[0], *launcher):
+            if not shutil.which(tool):
+                pytest.skip(f"needs {tool}")
+        files = [Path(__file__).with_name("driver.c"), *SOURCES.glob("*.c")]
+        program = folder / build
+        subprocess.run(
+            [*compiler, "-DEMULATE_VPOPCNTDQ", f"-I{SOURCES}", *files, "-o", program], check=True
+        )
+        self.process = subprocess.Popen(
+            [*launcher, program],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={"ASAN_OPTIONS": "detect_leaks=0", "OMP_WAIT_POLICY": "passive"},
+            executable=shutil.which(launcher[0]) if launcher else None,
+        )
+
+    def run(self, isa, operation, fields):
+        request = [struct.pack("32s32sqq", isa.encode(), operation.encode(), 3, len(fields))]
+        for field in fields:
+            if isinstance(field, torch.Tensor):
+                assert field.is_contiguous()
+                data = ctypes.string_at(field.data_ptr(), field.nbytes)
+                request += [struct.pack("q", len(data)), data]
+            else:
+                request.append(struct.pack("qq", -1, field or 0))
+        self.process.stdin.write(b"".join(request))
+        self.process.stdin.flush()
+        assert self.process.stdout.read(1) == b"\0", f"{operation} failed; see stderr"
+        for field in fields:
+            if isinstance(field, torch.Tensor):
+                data = self.process.stdout.read(field.nbytes)
+                ctypes.memmove(field.data_ptr(), data, len(data))
+
+
+@pytest.fixture(scope="session")
+def drivers(tmp_path_factory):
+    started = {}
+
+    def get(build):
+        if build not in started:
+            started[build] = Driver(build, tmp_path_factory.mktemp("driver"))
+        return started[build]
+
+    yield get
+    for driver in started.values():
+        driver.process.communicate()
+
+
+@pytest.fixture(scope="session")
+def built():
+    if native.library() is None:
+        assert not shutil.which("cc"), "a compiler is here, but the C kernels were not built"
+        pytest.skip("the C kernels are not built")
+
+
+@pytest.fixture(scope="class", params=BACKENDS)
+def backend(request, drivers, built):
+    build, _, isa = request.param.rpartition("-")
+    needs = isa.removesuffix("_vpopcntdq") if build else isa
+    if build != "arm" and needs not in native.supported_isas():
+        pytest.skip(f"this CPU has no {needs}")
+    with pytest.MonkeyPatch.context() as patch:
+        if build:
+            driver = drivers(build)
+            patch.setattr(native, "run", lambda op, *fields, work: driver.run(isa, op, fields))
+        else:
+            patch.setenv(native.ISA_VARIABLE, isa)
+            native.isa.cache_clear()
+            assert native.isa() == isa
+        yield request.param
+    native.isa.cache_clear()
+
+
+@pytest.fixture
+def calls(monkeypatch, built):
+    """How often each C operation has run."""
+    counts, run = Counter(), native.run
+
+    def counted(operation, *fields, work):
+        counts[operation] += 1
+        run(operation, *fields, work=work)
+
+    monkeypatch.setattr(native, "run", counted)
+    return counts
