@@ -1,10 +1,12 @@
 """The float graph of a model, without its weights, so that one trace serves several exports."""
 
 import inspect
+import io
 import logging
+import textwrap
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import onnx
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_unflatten
 
 from runner.compression.inputs import Inputs, arguments, tensors
+from runner.errors import UserError
 
 from .graph import serialize
 
@@ -74,14 +77,20 @@ def trace(model: nn.Module, example: Inputs) -> bytes:
     with _quiet():
         from onnxscript.optimizer import optimize
 
-        program = torch.onnx.export(
-            _Flat(model, example).eval(),
-            (inputs,),
-            dynamic_shapes=([_free_axes(x) for x in inputs],),
-            opset_version=OPSET,
-            optimize=False,
-            verbose=False,
-        )
+        try:
+            program = torch.onnx.export(
+                _Flat(model, example).eval(),
+                (inputs,),
+                dynamic_shapes=([_free_axes(x) for x in inputs],),
+                opset_version=OPSET,
+                optimize=False,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise UserError(
+                f"torch can't export the model to ONNX with a free batch size: {_cause(error)} "
+                "Change that part of its forward, or deploy the packed file."
+            ) from error
         assert program is not None
         traced = program.model
         # The optimizer would fold weights into each other, and they would lose their names.
@@ -140,6 +149,13 @@ def _names(tree: Any, stem: str) -> list[str]:
     ]
 
 
+def _cause(error: BaseException) -> str:
+    """The start of the first error, without the pages of advice that torch wraps it in."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return textwrap.shorten(str(error).split("\n\n")[0], 400).rstrip(".") + "."
+
+
 def _free_axes(x: Tensor) -> dict[int, Any]:
     axes = {0: torch.export.Dim.DYNAMIC} if x.ndim else {}
     if x.ndim == 2 and not x.is_floating_point():
@@ -165,12 +181,11 @@ def _name_axes(graph: ir.Graph, inputs: int) -> None:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns about its own internals and missing packages, which no user can act on."""
+    """The exporter warns about its own internals, and prints partial graphs when it fails."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(before)
