@@ -46,21 +46,14 @@ class Csv(DataSource):
 
     def load(self) -> Splits:
         files = split_files(self.path, ".csv")
-        if self.target is None:
-            names = [column.name for column in read_table(files["train"], []).columns.values()]
-            raise UserError(
-                f"data.target: is not set. Name the column to predict.{suggest('', names)}"
-            )
-        target = str(self.target)
+        target = self._target_name(files["train"])
         tables = [read_table(file, [target], "data.target: ") for file in files.values()]
-        columns = self._input_columns(tables[0], target)
-        text = self._text_column(tables[0], columns)
-        categorical = [
-            tables[0].column(str(n), "data.categorical: ").name for n in self.categorical
-        ]
+        first = tables[0]
+        columns = self._input_columns(first, target)
+        text = self._text_column(first, columns)
+        categorical = [first.column(str(n), "data.categorical: ").name for n in self.categorical]
         features = [] if text else [describe(c, c.name in categorical) for c in columns]
-        numeric = self.kind == "regression" or is_numeric(tables[0].column(target).cells[:1000])
-        numeric &= tables[0].column(target).name not in categorical
+        numeric = first.column(target).name not in categorical and self._has_numbers(first, target)
         numbers = [self._numbers(table, features, [target] if numeric else []) for table in tables]
         targets, names = self._targets(
             [table.column(target) for table in tables],
@@ -108,6 +101,20 @@ class Csv(DataSource):
             table = read_table(path, [feature["name"] for feature in features], "predict.input: ")
             inputs = encode(table, features, self._numbers(table, features, []))
         return unlabelled(inputs, [f"line {line}" for line in table.lines])
+
+    def _target_name(self, file: Path) -> str:
+        if self.target is None:
+            names = [column.name for column in read_table(file, []).columns.values()]
+            raise UserError(
+                f"data.target: is not set. Name the column to predict.{suggest('', names)}"
+            )
+        return str(self.target)
+
+    def _has_numbers(self, table: Table, target: str) -> bool:
+        cells = table.column(target).cells
+        if self.kind == "classification" or (self.kind is None and self.classes):
+            return all(is_numeric([cell]) for cell in set(cells))
+        return self.kind == "regression" or is_numeric(cells)
 
     def _input_columns(self, table: Table, target: str) -> list[Column]:
         left_out = {table.column(str(name), "data.ignore: ").name for name in self.ignore}

@@ -25,7 +25,7 @@ Feature = dict[str, Any]
 
 
 def describe(column: Column, categorical: bool) -> Feature:
-    if not categorical and is_numeric(column.cells[:1000]):
+    if not categorical and is_numeric(column.cells):
         return {"name": column.name, "mean": 0.0, "std": 1.0}
     categories = sorted(set(map(_category, filled(column))))
     rows = len(column.cells)

@@ -1,7 +1,7 @@
 """Numbers as spreadsheets spell them, with a decimal point or a decimal comma."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -16,7 +16,8 @@ _MISSING = {"", "nan", "n/a", "#n/a", "null", "<na>"}
 # In a column of text these may be meant, as North America or a category of its own.
 _MISSING_NUMBER = _MISSING | {"na", "none", "?", "-", ".", "inf", "-inf"}
 _LARGEST = float(np.finfo(np.float32).max)
-_PLAIN = re.compile(r"-?\d+")
+# Most cells are whole, or have decimals that can't be a group of thousands.
+_PLAIN = re.compile(r"-?\d+(\.(?:\d\d?|\d{4,}))?")
 _DECORATION = re.compile("^[$€£¥']\\s*|(?<=^[-+(])[$€£¥]|\\s*[$€£¥]$")
 _SPACES = " '\xa0\u202f\u2009\u2019"
 
@@ -38,8 +39,8 @@ def is_missing(cell: str, number: bool = False) -> bool:
 
 def readings(cell: str) -> tuple[float | None, float | None]:
     """The cell's value if decimals follow a point, and if they follow a comma."""
-    if _PLAIN.fullmatch(cell):
-        return float(cell), float(cell)
+    if plain_number := _PLAIN.fullmatch(cell):
+        return float(cell), None if plain_number[1] else float(cell)
     cell = _DECORATION.sub("", cell.replace("\u2212", "-"))
     if cell.startswith("(") and cell.endswith(")"):
         cell = "-" + cell[1:-1]
@@ -52,9 +53,10 @@ def readings(cell: str) -> tuple[float | None, float | None]:
     return point, comma
 
 
-def is_numeric(cells: Iterable[str]) -> bool:
+def is_numeric(cells: Sequence[str]) -> bool:
     """Whether at least half are numbers: the rest are then typos, not categories."""
-    votes = [readings(cell) != (None, None) for cell in cells if not is_missing(cell, number=True)]
+    sample = cells[:: 1 + len(cells) // 1000]
+    votes = [readings(cell) != (None, None) for cell in sample if not is_missing(cell, number=True)]
     return 2 * sum(votes) >= len(votes)
 
 
@@ -72,7 +74,9 @@ def read_numbers(
         unclear = np.flatnonzero(values[:, 0] != values[:, 1])
         if len(sides) != 1 and not in_column and len(unclear):
             # Between commas, 1.234 is plain; 1,234 never is.
-            unclear = unclear[[delimiter != "," or "," in column.cells[row] for row in unclear]]
+            unclear = unclear[
+                [delimiter != "," or "," in column.cells[row] for row in unclear.tolist()]
+            ]
             if len(unclear):
                 point, comma = values[unclear[0]]
                 raise UserError(
@@ -92,7 +96,9 @@ def read_numbers(
 
 
 def _both_readings(column: Column, fix: str) -> NDArray[np.float64]:
-    values = np.array([readings(cell) for cell in column.cells], np.float64)
+    distinct = {cell: index for index, cell in enumerate(set(column.cells))}
+    indices = np.fromiter(map(distinct.__getitem__, column.cells), np.int64)
+    values = np.array([readings(cell) for cell in distinct], np.float64)[indices]
     for row in np.flatnonzero(~(np.abs(values) <= _LARGEST).any(1))[:1]:
         cell = column.cells[row]
         if is_missing(cell, number=True):

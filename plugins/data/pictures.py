@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -67,7 +67,8 @@ class Pictures(Dataset[Any]):
         kind = getattr(transformers, recorded["class"], None)
         if not (isinstance(kind, type) and issubclass(kind, transformers.BaseImageProcessor)):
             raise UserError(f"transformers has no image processor {recorded['class']}. Upgrade it.")
-        return kind.from_dict(dict(recorded["settings"]))
+        processor: Any = kind
+        return processor.from_dict(dict(recorded["settings"]))
 
 
 def process(processor: Any, image: Image.Image) -> Tensor:
@@ -141,7 +142,7 @@ def _opened(file: str) -> Iterator[Image.Image]:
             f"{file}: is over the limit of {MAX_PIXELS:,} pixels. Shrink it."
         ) from error
     except Exception as error:  # Pillow's decoders raise many kinds
-        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise UserError(
             f"{file}: can't be read as an image ({cause}). Replace or remove it."
         ) from (error)

@@ -60,5 +60,7 @@ def named_splits(entries: Iterable[Path]) -> dict[str, Path]:
             if split in found:
                 raise UserError(f"{found[split]} and {entry} are both the {split} split. Keep one.")
             found[split] = entry
-    splits = {name: found[name] for name in ("train", "val", "test") if name in found}
+    splits: dict[str, Path] = {
+        name: found[name] for name in ("train", "val", "test") if name in found
+    }
     return splits if "train" in splits else {}

@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 import re
+import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from runner.readers.text import read_text
 
 log = logging.getLogger(__name__)
 _DELIMITERS = ",;\t|"
+_BLANK = " \t\n\xa0\u2009\u200b\u202f\u3000"
 _HEADER_WITHIN = 50  # rows
 _TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum|summe|gesamt|average|mean)\W*", re.IGNORECASE)
 
@@ -71,8 +73,8 @@ def read_table(file: Path, wanted: Sequence[str], key: str = "") -> Table:
         rows.append(row + [""] * (len(header) - len(row)))
         lines.append(line)
     columns: dict[str, Column] = {}
-    for index, name in enumerate(header):
-        cells = [row[index] for row in rows]
+    by_column = zip(*rows, strict=False) if rows else [()] * len(header)
+    for index, (name, cells) in enumerate(zip(header, by_column, strict=False)):
         if not name or name == "Unnamed: 0":
             if not any(cells):
                 continue
@@ -105,7 +107,8 @@ def _rows(file: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple
             if strict and reader.line_num > line:
                 record = io.StringIO(text[start : source.tell()])
                 next(csv.reader(record, reader.dialect, strict=True))
-            if any(cells := [cell.strip().strip("\u200b") for cell in row]):
+            # Interned, because a large table has few different cells.
+            if any(cells := [sys.intern(cell.strip(_BLANK)) for cell in row]):
                 yield line, cells
             line, start = reader.line_num + 1, source.tell()
     except csv.Error as error:
@@ -128,8 +131,20 @@ def _find_header(file: Path, text: str, wanted: Sequence[str]) -> tuple[str, int
             found = len(keys.intersection(map(column_key, row)))
             # A title may name a column too, but it fills fewer cells than the header does.
             filled = sum(map(bool, row)) if found or fits else 0
+            if found and _is_sample([other for _, other in rows], index):
+                found = 0
             candidates.append(((found, filled, fits, -line), delimiter, line, row))
     if not candidates:
         raise UserError(f"{file}: is empty. It needs a header and a row for each sample.")
     _, delimiter, line, header = max(candidates, key=lambda candidate: candidate[0])
     return delimiter, line, header
+
+
+def _is_sample(rows: list[list[str]], index: int) -> bool:
+    """Whether a row stands below a full one, and has numbers or shares cells with later rows."""
+    row = rows[index]
+    if not any(sum(map(bool, above)) >= sum(map(bool, row)) > 1 for above in rows[:index]):
+        return False
+    later = (other for other in rows[index + 1 :] if other != row)
+    repeats = any(a and a == b for other in later for a, b in zip(row, other, strict=False))
+    return repeats or any(re.fullmatch(r"[-+]?[\d.,]+", cell) for cell in row)

@@ -1,5 +1,6 @@
 """Loading from the Hugging Face hub or a folder: quietly, and never with the repository's code."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +13,17 @@ from runner.errors import UserError, require
 def _quiet() -> Iterator[None]:
     verbosity = require("transformers.utils.logging", "hf")
     level, bars = verbosity.get_verbosity(), verbosity.is_progress_bar_enabled()
+    # The hub's HTTP client logs every request at INFO.
+    clients = {log: log.level for log in map(logging.getLogger, ("httpx", "httpx2"))}
+    for log in clients:
+        log.setLevel(logging.WARNING)
     verbosity.set_verbosity_error()
     verbosity.disable_progress_bar()
     try:
         yield
     finally:
+        for log, before in clients.items():
+            log.setLevel(before)
         verbosity.set_verbosity(level)
         if bars:
             verbosity.enable_progress_bar()

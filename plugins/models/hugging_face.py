@@ -73,4 +73,5 @@ def _load(auto_class: str, name: str, **options: Any) -> nn.Module:
     config: Any = model.config
     config.get_text_config().use_cache = False
     # Like any new module; transformers hands it over with dropout off.
-    return model.train()
+    model.train()
+    return model

@@ -25,9 +25,9 @@ class BasicBlock(nn.Module):
             )
 
     def forward(self, x: Tensor) -> Tensor:
-        residual = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))
-        x = residual + (x if self.downsample is None else self.downsample(x))
-        return x.relu()
+        residual: Tensor = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))
+        x = x if self.downsample is None else self.downsample(x)
+        return (residual + x).relu()
 
 
 class ResNet18(nn.Module):

@@ -88,6 +88,12 @@ def test_faults_are_named_with_their_place(tmp_path, text, message):
         load(tmp_path, text)
 
 
+@pytest.mark.parametrize("target", ["dog", "1234.5"])
+def test_a_cell_is_not_taken_for_the_header(tmp_path, target):
+    with pytest.raises(UserError, match="Choose from: net size, city, label"):
+        load(tmp_path, CLEAN, target=target)
+
+
 @pytest.mark.parametrize(
     ("other", "decimal", "value"),
     [("1", "point", 1.5), ("1", "comma", 1500), ("0,5", None, 1500), ("0.5", None, 1.5)],
@@ -124,6 +130,7 @@ def test_whatever_a_csv_writer_writes_comes_back(tmp_path_factory, written, deli
         ("0.5 2 -3", {}, None, {0.5, 2, -3}),
         ("10 2 2", {"kind": "regression"}, None, {2, 10}),
         ("0.5 2 2", {"kind": "classification"}, ("0.5", "2"), {0, 1}),
+        ("1 2 more", {"kind": "classification"}, ("1", "2", "more"), {0, 1, 2}),
         ("a c c", {"classes": ("c", "b", "a")}, ("c", "b", "a"), {0, 2}),
         ("1 3 3", {"classes": (0, 1, 2, 3)}, ("0", "1", "2", "3"), {1, 3}),
     ],
