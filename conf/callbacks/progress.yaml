@@ -1,0 +1,2 @@
+progress:
+  _target_: runner_plugins.callbacks.progress.TerminalBar

@@ -1,0 +1,60 @@
+defaults:
+  - _self_
+  - model: cnn
+  - data: digits
+  - trainer: default
+  - optimizer: adamw
+  - scheduler: one_cycle
+  - logger: csv
+  - callbacks: [logging, progress]
+  - optimization: int8
+  - exporter: onnx
+  - experiment: null
+
+task: train
+name: run
+seed: 0
+output_root: outputs
+run: null
+weights: null
+plugins: []
+compile: false
+pretrain: []
+callbacks: {}
+# Callbacks that only watch. Adding or removing them keeps the run directory.
+observers: [logging, progress, lr_monitor]
+
+objective:
+  loss: null
+  metrics: {}
+  score: null
+  mode: null
+  target: null
+
+resume:
+  load: null
+  load_epoch: 0
+  start_epoch: auto
+  start_batch: null
+
+checkpoint:
+  every_n_steps: null
+  every_seconds: 15
+  keep_last: 2
+  keep_best: 2
+  keep_epochs: []
+
+calibration:
+  batches: 16
+
+runtime:
+  mode: inference_auto
+
+benchmark:
+  batch_size: 1
+  threads: 1
+  tolerance: 0.01
+
+predict:
+  input: null
+  output: null

@@ -1,0 +1,82 @@
+"""Applying the decision to a run directory. A rewind moves later work aside, once."""
+
+import logging
+
+import attrs
+
+from ..config.settings import Resume, Settings
+from ..errors import UserError
+from ..rundir import RunDirectory
+from . import files
+from .decision import Start, decide
+
+log = logging.getLogger(__name__)
+
+
+def for_evaluation(run: RunDirectory, settings: Settings) -> Start:
+    # While training, the options say where to start, not which weights come out.
+    resume = Resume() if settings.task == "train" else settings.resume
+    start = _decide(run, settings, resume, training=False)
+    log.info("Using the weights of %s%s", start, ignoring(start))
+    return start
+
+
+def for_training(run: RunDirectory, settings: Settings, batches_per_epoch: int) -> Start:
+    """Where training goes on. Safe to repeat, and to kill at any point."""
+    resume = settings.resume
+    if run.rewind_is_due(resume):
+        if (resume.start_batch or 0) >= max(batches_per_epoch, 1):
+            raise UserError(
+                f"resume.start_batch={resume.start_batch}: an epoch has {batches_per_epoch} "
+                "batches, counted from 0. Choose one of them."
+            )
+        _record_rewind(run, _decide(run, settings, resume, training=True), resume)
+    state = run.state()
+    if not (state and state.rewind):
+        return _decide(run, settings, resume, training=True)
+
+    rewind = state.rewind
+    archive, position = run.path / rewind["archive"], (rewind["epoch"], rewind["batch"])
+    if not rewind["moved"]:
+        later = [saved.path for saved in files.scan(run.checkpoints) if saved.next > position]
+        run.archive([*run.products(), *later], archive)
+        run.update(rewind={**rewind, "moved": True}, packed=None)
+    if any(saved.rewinds == rewind["count"] for saved in files.scan(run.checkpoints)):
+        settings = attrs.evolve(
+            settings, trainer={"max_epochs": max(settings.max_epochs, resume.load_epoch or 0)}
+        )
+        return _decide(run, settings, Resume(), training=True)
+    source = files.inspect(archive / "start.ckpt") if (archive / "start.ckpt").exists() else None
+    source = source and attrs.evolve(source, stopped=False)
+    return Start(rewind["source"], source, *position, tuple(rewind["ignored"]))
+
+
+def ignoring(start: Start) -> str:
+    return f" (ignoring {', '.join(start.ignored)})" if start.ignored else ""
+
+
+def _record_rewind(run: RunDirectory, start: Start, resume: Resume) -> None:
+    archive = run.next_archive()
+    archive.mkdir(parents=True)
+    if start.checkpoint:
+        # The source may be among the checkpoints that are about to move.
+        files.link(start.checkpoint.path, archive / "start.ckpt")
+    rewind = {
+        "options": resume.rewind,
+        "count": run.rewinds() + 1,
+        "archive": archive.relative_to(run.path).as_posix(),
+        "moved": False,
+        **{key: getattr(start, key) for key in ("source", "epoch", "batch", "ignored")},
+    }
+    run.update(rewind=rewind, shareable=False)
+
+
+def _decide(run: RunDirectory, settings: Settings, resume: Resume, *, training: bool) -> Start:
+    return decide(
+        training=training,
+        resume=resume,
+        max_epochs=settings.max_epochs,
+        on_disk=files.scan(run.checkpoints),
+        load=files.inspect_named(resume.load) if resume.load else None,
+        has_weights=settings.weights is not None,
+    )

@@ -1,0 +1,1 @@
+"""Composing, checking and fingerprinting the config. Nothing here imports Lightning."""

@@ -1,0 +1,161 @@
+"""Hydra's config loader, with the overrides that the product adds and errors that name a fix."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from .. import registry
+from ..errors import UserError, suggest
+from ..readers.yaml import load_yaml
+from ..rundir import directory_for
+from . import module_rules
+from .settings import PATH_KEYS, check, resolved
+from .targets import import_plugins
+
+# Their keys are checked by name later, so a key that the YAML does not list needs no "+".
+_OPEN = ("trainer.", "optimization.", "data.", "optimizer.", "scheduler.", "objective.")
+# What a command on an existing run decides for itself, whatever the run was made with.
+_OWN = ("task", "run", "resume", "predict")
+
+
+def register_resolver() -> None:
+    def run_directory(part: str = "", *, _root_: DictConfig) -> str:
+        directory = directory_for(check(resolved(_root_)))
+        return directory.name if part == "name" else str(directory)
+
+    OmegaConf.register_new_resolver("run_directory", run_directory, replace=True)
+
+
+class Loader(ConfigLoaderImpl):
+    """Launchers send it to their workers, so sweep jobs compose just as single runs do."""
+
+    def load_configuration(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        from_shell: bool = True,
+        validate_sweep_overrides: bool = True,
+    ) -> DictConfig:
+        register_resolver()
+        try:
+            parsed = OverridesParser.create().parse_overrides(overrides)
+            if validate_sweep_overrides:
+                self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
+            lines = [
+                self._rewrite(o)
+                for o in parsed
+                if not module_rules.table_of(o.key_or_group) and o.input_line != "experiment=null"
+            ]
+            config = super().load_configuration(config_name, lines, run_mode, from_shell, False)
+            config.hydra.overrides.task = [
+                o.input_line for o in parsed if not o.is_hydra_override()
+            ]
+            single = [o for o in parsed if not o.is_sweep_override()]
+            with open_dict(config):
+                _take_run_directory(config, run_mode)
+                if config.get("run") and config.get("task") not in ("train", "report"):
+                    _take_saved_config(config, single)
+                import_plugins(_plugins(config))
+                _apply_module_rules(config, single)
+                _settle_paths(config)
+        except (HydraException, OmegaConfBaseException) as error:
+            raise UserError(self._explain(error, config_name, overrides)) from error
+        return config
+
+    def _rewrite(self, override: Override) -> str:
+        key, line = override.key_or_group, str(override.input_line)
+        if line == f"{key}=null" and self.repository.group_exists(key):
+            options = self.get_group_options(key)
+            if key == "callbacks":
+                return "callbacks=[]"
+            if "none" not in options:
+                raise UserError(f"{key}: can't be null.{suggest('', options)}")
+            return f"{key}=none"
+        return f"++{line}" if line.startswith(_OPEN) else line
+
+    def _explain(self, error: Exception, config_name: str | None, overrides: list[str]) -> str:
+        text = str(error).split("\nConfig search path")[0].strip()
+        if isinstance(error, OverrideParseException):
+            key, _, value = error.override.partition("=")
+            return (
+                f"The override {error.override} can't be read: {text.splitlines()[0]}. Quote a "
+                f'value that has spaces, accents, brackets or "=": "{key}=\'{value}\'"'
+            )
+        if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
+            group, _, option = str(error.missing_cfg_file).rpartition("/")
+            options = self.get_group_options(group)
+            return f'{group}: there is no option "{option}".{suggest(option, options)}'
+        if unknown := re.match(r"Could not override '([\w.]+)'\.\nTo append", text):
+            parent, _, name = unknown[1].rpartition(".")
+            others = [o for o in overrides if not o.startswith(f"{unknown[1]}=")]
+            config = self.load_configuration(config_name, others, RunMode.MULTIRUN, False, False)
+            node = OmegaConf.select(config, parent) if parent else config
+            known = [*(node if isinstance(node, DictConfig) else ())]
+            known += [] if parent else self.list_groups("")
+            return f"{unknown[1]}: unknown key.{suggest(name, dict.fromkeys(known))}" + (
+                f" To add a new one, write +{unknown[1]}=..." if parent else ""
+            )
+        cause = str(error.__cause__ or "").split("\n")[0]
+        return f"{text} {cause}".strip()
+
+
+def _plugins(config: DictConfig) -> list[str]:
+    names = config.get("plugins") or []
+    if isinstance(names, str):
+        names = config.plugins = [names]
+    return [str(name) for name in names] if OmegaConf.is_list(config.get("plugins")) else []
+
+
+def _take_run_directory(config: DictConfig, mode: RunMode) -> None:
+    """`hydra.run.dir` and `run` say the same; the job's config keeps it as `run`."""
+    raw: Any = OmegaConf.to_container(config.hydra.run)
+    if raw["dir"] != "${run_directory:}":
+        config.run = str(config.hydra.run.dir)
+    if mode == RunMode.MULTIRUN and config.hydra.mode == mode and config.get("run"):
+        raise UserError(
+            "hydra.run.dir and run name one directory, so they can't serve a sweep. "
+            "Set output_root instead."
+        )
+
+
+def _take_saved_config(config: DictConfig, overrides: list[Override]) -> None:
+    """Work on an existing run starts from the config that it was made with."""
+    file = Path(config.run).expanduser() / "config.yaml"
+    if not file.is_file():
+        raise UserError(f'run: "{config.run}" is no run directory: it has no config.yaml.')
+    saved = OmegaConf.create(load_yaml(file))
+    for key in (*_OWN, *(override.key_or_group for override in overrides)):
+        if key.split(".")[0] in saved and not module_rules.table_of(key):
+            OmegaConf.update(saved, key, OmegaConf.select(config, key), merge=False)
+    for name in saved:
+        config[name] = saved[name]
+
+
+def _apply_module_rules(config: DictConfig, overrides: list[Override]) -> None:
+    for override in overrides:
+        if table := module_rules.table_of(override.key_or_group):
+            node = OmegaConf.select(config, table)
+            rules: Any = OmegaConf.to_container(node) if OmegaConf.is_dict(node) else None
+            path, methods = override.key_or_group[len(table) + 1 :], registry.methods.names()
+            if override.is_delete():
+                rules = module_rules.delete(rules, path, methods)
+            else:
+                rules = module_rules.apply(rules, path, override.value(), methods)
+            config.optimization[table.split(".")[1]] = rules
+
+
+def _settle_paths(config: DictConfig) -> None:
+    """Expand `~`, and keep relative paths true when Hydra is told to change the directory."""
+    for key in (*PATH_KEYS, "output_root", "run", "predict.input", "predict.output"):
+        value = OmegaConf.select(config, key, throw_on_resolution_failure=False)
+        if isinstance(value, str) and (value.startswith("~") or config.hydra.job.chdir):
+            OmegaConf.update(config, key, str(Path(value).expanduser().absolute()))

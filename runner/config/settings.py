@@ -1,0 +1,204 @@
+"""The keys of the composed config, with their types and ranges."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from attrs import field, frozen
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ..errors import UserError, refuse
+from ..schema import Count, Positive, Range, structure
+
+# A config node that is instantiated: `_target_` and its arguments.
+Node = dict[str, Any]
+PATH_KEYS = ("weights", "data.path", "resume.load")
+RUN_DIRECTORY = "<run directory>"
+# Stands for "no limit" in counts of epochs and steps.
+ENDLESS = 10**9
+
+
+@frozen
+class Resume:
+    load: str | None = None
+    load_epoch: Count | None = 0
+    start_epoch: Positive | Literal["auto"] = "auto"
+    start_batch: Count | None = None
+
+    @property
+    def rewind(self) -> list[Any] | None:
+        """The options that move a run to another position, if they do."""
+        if self.start_epoch == "auto" and self.start_batch is None:
+            return None
+        return [self.load_epoch or 0, self.start_epoch, self.start_batch]
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.rewind or self.load or self.load_epoch)
+
+
+@frozen
+class Checkpointing:
+    every_n_steps: Positive | None = None
+    every_seconds: Annotated[float, Range(above=0)] = 15.0
+    keep_last: Positive = 2
+    keep_best: Count = 2
+    keep_epochs: tuple[Positive, ...] = ()
+
+
+@frozen
+class Objective:
+    loss: Node | None = None
+    metrics: dict[str, Node] = field(factory=dict)
+    score: str | None = None
+    mode: Literal["max", "min"] | None = None
+    target: str | None = None
+
+
+@frozen
+class PretrainStage:
+    epochs: Positive
+    model: Node = field(factory=dict)
+
+
+@frozen
+class Calibration:
+    batches: Positive = 16
+
+
+@frozen
+class Runtime:
+    mode: str = "inference_auto"
+
+
+@frozen
+class Benchmark:
+    batch_size: Positive = 1
+    threads: Positive = 1
+    tolerance: Annotated[float, Range(0)] = 0.01
+
+
+@frozen
+class Predict:
+    input: str | None = None
+    output: str | None = None
+
+
+@frozen
+class _TrainerLimits:
+    """The Trainer arguments that the runner computes with, or that Lightning takes too loosely."""
+
+    max_epochs: Annotated[int, Range(-1)] | None = None
+    max_steps: Annotated[int, Range(-1)] | None = None
+    accumulate_grad_batches: Positive | None = None
+    num_nodes: Positive | None = None
+    log_every_n_steps: Count | None = None
+    check_val_every_n_epoch: Positive | None = None
+    gradient_clip_val: Annotated[float, Range(0)] | None = None
+
+
+@frozen(kw_only=True)
+class Settings:
+    """The whole config. docs/config.md describes each key."""
+
+    task: Literal["train", "plan", "eval", "predict", "export", "benchmark", "report"] = "train"
+    name: str | int | float = "run"
+    seed: Annotated[int, Range(0, 2**63 - 1)] = 0
+    output_root: str = "outputs"
+    run: str | None = None
+    weights: str | None = None
+    plugins: tuple[str, ...] = ()
+    compile: bool = False
+    model: Node
+    data: Node
+    trainer: Node = field(factory=dict)
+    optimizer: Node
+    scheduler: Node = field(factory=dict)
+    logger: Node = field(factory=dict)
+    callbacks: dict[str, Node | None] = field(factory=dict)
+    observers: tuple[str, ...] = ()
+    optimization: Node = field(factory=dict)
+    exporter: Node = field(factory=dict)
+    objective: Objective = Objective()
+    pretrain: tuple[PretrainStage, ...] = ()
+    resume: Resume = Resume()
+    checkpoint: Checkpointing = Checkpointing()
+    calibration: Calibration = Calibration()
+    runtime: Runtime = Runtime()
+    benchmark: Benchmark = Benchmark()
+    predict: Predict = Predict()
+
+    @property
+    def max_epochs(self) -> int:
+        """The Trainer's limit, with a number beyond reach for "no limit"."""
+        limit = self.trainer.get("max_epochs")
+        return ENDLESS if limit in (None, -1) else int(limit)
+
+
+def substituted(value: Any, old: str, new: str) -> Any:
+    """Nested values with a piece of text replaced wherever it stands."""
+    if isinstance(value, dict):
+        return {key: substituted(item, old, new) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [substituted(item, old, new) for item in value]
+    return value.replace(old, new) if isinstance(value, str) else value
+
+
+def resolved(config: DictConfig | Mapping[str, Any]) -> Node:
+    """The job's config as plain values.
+
+    The run directory is named after the config, so here `RUN_DIRECTORY` stands in for it.
+    """
+    raw: Any = OmegaConf.to_container(config) if isinstance(config, DictConfig) else dict(config)
+    raw.pop("hydra", None)
+    for interpolation in ("${hydra:runtime.output_dir}", "${hydra:run.dir}"):
+        raw = substituted(raw, interpolation, RUN_DIRECTORY)
+    try:
+        plain: Any = OmegaConf.to_container(
+            OmegaConf.create(raw), resolve=True, throw_on_missing=True
+        )
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"{error.full_key}: {cause}. Set it with {error.full_key}=...") from None
+    return dict(plain)
+
+
+def lookup(config: Node, key: str) -> Any:
+    """The value at a dotted key, or None."""
+    value: Any = config
+    for part in key.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def check(config: Node) -> Settings:
+    """Structure a resolved config, reporting all of its problems together."""
+    problems = []
+    trainer = config.get("trainer")
+    limits = _TrainerLimits.__annotations__ if isinstance(trainer, dict) else {}
+    try:
+        structure(
+            {key: lookup(config, f"trainer.{key}") for key in limits}, _TrainerLimits, "trainer"
+        )
+    except UserError as error:
+        problems.append(str(error))
+    try:
+        settings = structure(config, Settings, "")
+    except UserError as error:
+        raise UserError("\n".join([str(error), *problems])) from None
+    refuse(problems)
+    pretraining = sum(stage.epochs for stage in settings.pretrain)
+    if pretraining and pretraining >= settings.max_epochs:
+        problems.append(
+            f"pretrain: its {pretraining} epochs count toward trainer.max_epochs="
+            f"{settings.max_epochs}, and leave none for the whole network. Raise that limit."
+        )
+    # Work on an existing run needs only some of these files, and names one that it misses.
+    if settings.task in ("train", "plan"):
+        for key in PATH_KEYS:
+            path = lookup(config, key)
+            if path is not None and not Path(str(path)).expanduser().exists():
+                problems.append(f'{key}: "{path}" does not exist. Check the path.')
+    refuse(problems)
+    return settings

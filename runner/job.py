@@ -1,0 +1,173 @@
+"""The stages of a run, for Python callers. The command goes through here too."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+from torch import Tensor, nn
+
+from .checkpoints import files
+from .config import fingerprint as fp
+from .config.settings import Node, Settings, check, resolved
+from .context import Context
+from .errors import UserError
+from .rundir import RunDirectory, directory_for
+
+
+class Runner:
+    """One run. It uses the same directory as the command does for the same config.
+
+    `test`, `predict`, `export` and `benchmark` use the packed model if `optimize` has made one,
+    else the newest checkpoint.
+    """
+
+    def __init__(self, config: DictConfig) -> None:
+        self._config = config
+        self._arguments: Node = {}
+        self._objects: Node = {}
+        self._trained = False
+        self._context = Context(*self._located())
+
+    @property
+    def directory(self) -> Path:
+        return self._context.run.path
+
+    @property
+    def trainer_builds(self) -> int:
+        return self._context.trainers.builds
+
+    def train(self, **trainer_arguments: Any) -> dict[str, float]:
+        """Train the float model, or go on with it, and return its last metrics.
+
+        The arguments count as overrides of `trainer`, so they can lead to another directory.
+        A higher `max_epochs` after an earlier `train` continues that training.
+        """
+        self._take(trainer_arguments)
+        with self._claimed():
+            from .stages.train import train
+
+            checkpoint = train(self._context)[0]
+        self._trained = True
+        metrics = files.read(checkpoint.path).get("metrics", {}) if checkpoint else {}
+        return {name: float(value) for name, value in metrics.items()}
+
+    def optimize(self) -> nn.Module:
+        """Finish the training, compress, and return the model as reloaded from the packed file."""
+        with self._claimed():
+            from .stages.optimize import optimize
+            from .stages.train import train
+
+            optimize(self._context, train(self._context)[0])
+            return self._context.reloaded()
+
+    def test(self) -> dict[str, float]:
+        """The metrics on the test split, with the one that judges the model also as "score"."""
+        with self._working():
+            return self._context.evaluate(self._context.model_in_use()[0], "test")
+
+    def predict(self) -> Tensor:
+        """The outputs for `predict.input` or the test split. Also writes `predict.output`."""
+        from .stages.predict import predict
+
+        with self._working():
+            return predict(self._context)
+
+    def export(self) -> Path:
+        """Write the deployment file, check it against the torch model, and return its path."""
+        from .stages.backends import export_in_use
+
+        with self._working():
+            return export_in_use(self._context)
+
+    def benchmark(self) -> dict[str, Any]:
+        """Parameters, MACs a sample, and each backend's latency percentiles and throughput."""
+        from .stages.measure import benchmark
+
+        with self._working():
+            return benchmark(self._context)
+
+    def _run_all(self) -> dict[str, Any]:
+        """`task=train`: every stage in turn. Returns the content of result.json."""
+        with self._claimed():
+            from .stages.measure import measure
+            from .stages.optimize import optimize
+            from .stages.train import train
+
+            checkpoint, trained = train(self._context)
+            optimized = optimize(self._context, checkpoint)
+            return {
+                **measure(self._context, checkpoint),
+                "stages": {"train": trained, "optimize": optimized},
+                "trainer_builds": self.trainer_builds,
+            }
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        from .training.trainers import contained
+
+        with self._context.run.locked(), contained():
+            yield
+
+    @contextmanager
+    def _claimed(self) -> Iterator[None]:
+        context = self._context
+        # What can be checked without Lightning is checked before it is imported.
+        context.plan, context.exporter  # noqa: B018
+        from .stages.train import check as check_training
+
+        with self._working():
+            check_training(context)
+            context.run.claim(context.settings, self._resolved())
+            yield
+
+    def _take(self, arguments: Node) -> None:
+        """Make Trainer arguments part of the config."""
+        arguments = {key: value for key, value in arguments.items() if value is not None}
+        if not arguments:
+            return
+        before = (self._arguments, self._objects)
+        objects = {key: value for key, value in arguments.items() if not _is_plain(value)}
+        self._objects = {k: v for k, v in self._objects.items() if k not in arguments} | objects
+        self._arguments = (
+            self._arguments | arguments | {key: _described(objects[key]) for key in objects}
+        )
+        try:
+            old, (settings, run) = self._context.settings, self._located()
+            changed = fp.differences(fp.identity(old), fp.identity(settings))
+            longer = changed == ["trainer.max_epochs"] and settings.max_epochs > old.max_epochs
+            if not changed or (self._trained and longer):
+                run = self._context.run
+            self._context.move(settings, run, self._objects)
+        except UserError:
+            self._arguments, self._objects = before
+            raise
+
+    def _resolved(self) -> Node:
+        config = resolved(self._config)
+        return {**config, "trainer": {**config.get("trainer", {}), **self._arguments}}
+
+    def _located(self) -> tuple[Settings, RunDirectory]:
+        settings = check(self._resolved())
+        return settings, RunDirectory(directory_for(settings))
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, bool | int | float | str | None)
+
+
+def _described(value: Any) -> str:
+    """Stands for an object in the saved config and the fingerprint: its class and plain fields."""
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_described, value))
+    fields = {k: v for k, v in getattr(value, "__dict__", {}).items() if _is_plain(v)}
+    return (
+        f"{type(value).__name__} {fp.fingerprint(fields)}"
+        if hasattr(value, "__dict__")
+        else str(value)
+    )

@@ -1,0 +1,122 @@
+"""Training the float model: pretraining stages, then the whole network."""
+
+import logging
+from pathlib import Path
+from typing import Literal
+
+import attrs
+
+from ..checkpoints import files, start
+from ..checkpoints.decision import Saved, Start, final_epoch
+from ..compression.config import OptimizationConfig
+from ..context import Context
+from ..errors import UserError
+from ..sweeps.baselines import shared_training
+from ..training import distributed, optimizers
+from ..training import fit as fitting
+from ..workload import is_lightning
+
+log = logging.getLogger(__name__)
+Outcome = Literal["ran", "resumed", "reused"]
+
+
+def check(context: Context) -> None:
+    """Refuse now what would otherwise fail during or after the training."""
+    settings, workload = context.settings, context.workload
+    context.trainers.processes()
+    log.debug("The score is %s", context.score)
+    model = workload.blank()
+    for stage in settings.pretrain:
+        workload.blank(stage.model)
+    finetune = context.recipe.finetune
+    recipes: list[OptimizationConfig | None] = [None] if settings.max_epochs else []
+    if finetune.epochs or finetune.from_start:
+        recipes.append(context.recipe)
+    if recipes and workload.data.train is None:
+        raise UserError("data: it has no train_dataloader. Set trainer.max_epochs=0.")
+    if finetune.from_start and not (finetune.epochs or settings.max_epochs):
+        raise UserError(
+            "optimization.finetune.from_start: the recipe trains from the first step, but "
+            "trainer.max_epochs is 0. Set optimization.finetune.epochs, or from_start=false."
+        )
+    for recipe in recipes:
+        if recipe or not is_lightning(model):
+            optimizers.configure(model.parameters(), *fitting.optimizer_nodes(settings, recipe), 10)
+    if settings.max_epochs:
+        _check_monitors(context)
+
+
+def _check_monitors(context: Context) -> None:
+    nodes = {f"callbacks.{name}": node for name, node in context.settings.callbacks.items()}
+    if context.workload.data.val is None:
+        for path, node in {**nodes, "scheduler": context.settings.scheduler}.items():
+            if str((node or {}).get("monitor")).startswith("val"):
+                raise UserError(f"{path}.monitor: the data has no validation split. Add one.")
+
+
+def train(context: Context) -> tuple[Saved | None, Outcome]:
+    """The float model's checkpoint, None if its first weights are its last, and how it came."""
+    settings, run, data = context.settings, context.run, context.workload.data
+    last_epoch = final_epoch(settings.resume, settings.max_epochs)
+    per_epoch = 0
+    if settings.resume.start_batch is not None and data.train is not None:
+        per_epoch = fitting.batches_per_epoch(data.train, settings.trainer)
+    with shared_training(run, Path(settings.output_root)):
+        at = start.for_training(run, settings, per_epoch)
+        outcome: Outcome = "resumed" if at.source == "own" else "ran"
+        if _is_over(at, last_epoch, 0):
+            log.info("Nothing to train: the weights are from %s%s", at, start.ignoring(at))
+            return at.checkpoint, "reused" if at.source == "own" else "ran"
+        log.info(
+            "Training from %s at epoch %d, batch %d%s", at, at.epoch, at.batch, start.ignoring(at)
+        )
+        for fit in _fits(context, at, last_epoch):
+            if _is_over(at, fit.last_epoch, fit.pretrain):
+                at = attrs.evolve(at, epoch=max(at.epoch, fit.last_epoch + 1))
+                continue
+            saved = carry_out(context, attrs.evolve(fit, start=at))
+            at = Start("own", saved, fit.last_epoch + 1)
+    return at.checkpoint, outcome
+
+
+def _is_over(at: Start, last_epoch: int, pretrain: int) -> bool:
+    saved = at.checkpoint if at.source == "own" else None
+    stopped = saved and saved.stopped and saved.pretrain == pretrain and at.epoch == saved.epoch + 1
+    return at.epoch > last_epoch or bool(stopped)
+
+
+def _fits(context: Context, at: Start, last_epoch: int) -> list[fitting.Fit]:
+    main = fitting.Fit(
+        stage="train",
+        start=at,
+        last_epoch=last_epoch,
+        folder=context.run.checkpoints,
+        score=context.score,
+        rewinds=context.run.rewinds(),
+    )
+    fits, epochs = [], 0
+    for number, stage in enumerate(context.settings.pretrain, start=1):
+        epochs += stage.epochs
+        fits.append(
+            attrs.evolve(
+                main, stage="pretrain", last_epoch=epochs, pretrain=number, model=stage.model
+            )
+        )
+    return [*fits, main]
+
+
+def carry_out(context: Context, fit: fitting.Fit) -> Saved:
+    """Run a fit, here or in one process per device, and return its last checkpoint."""
+    nodes, devices = context.trainers.processes()
+    if nodes * devices > 1 or context.trainers.wants_ddp():
+        distributed.launch(context.settings, context.run.path, context.objects, fit, nodes, devices)
+    else:
+        fitting.run(context.workload, context.trainers, fit)
+    own = [saved for saved in files.scan(fit.folder) if saved.epoch <= fit.last_epoch]
+    newest = max(own, key=lambda saved: saved.next, default=None)
+    if newest is None or newest.batch is not None or newest.pretrain != fit.pretrain:
+        raise UserError(
+            f"trainer: its limits left no step for the {fit.stage} stage. "
+            "Raise trainer.max_steps or trainer.limit_train_batches."
+        )
+    return newest

@@ -1,0 +1,1 @@
+"""Work across runs: shared baselines, sweeps, reports and the recipe search."""

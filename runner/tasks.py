@@ -1,0 +1,95 @@
+"""What each value of `task` does. A finished run is answered without importing torch."""
+
+import logging
+from contextlib import suppress
+
+from omegaconf import DictConfig
+
+from . import results, summary
+from .config import fingerprint as fp
+from .config.settings import Settings, check, resolved
+from .console import FILE_ONLY
+from .errors import UserError
+from .results import Result
+from .rundir import RunDirectory, directory_for
+
+log = logging.getLogger(__name__)
+
+
+def execute(config: DictConfig, command: str) -> Result:
+    """Do a job's task and print its outcome. `command` is the line that repeats the job."""
+    settings = check(resolved(config))
+    run = RunDirectory(directory_for(settings))
+    if settings.task == "plan":
+        return _plan(settings, run)
+    with run.locked():
+        if settings.task == "train":
+            result = finished_result(settings, run)
+            if result:
+                log.info("This run is finished; these are its results.")
+            result = result or _train(config, run, command)
+            summary.show_result(result, run.path)
+            return result
+        return _use(config, settings.task, run)
+
+
+def finished_result(settings: Settings, run: RunDirectory) -> Result | None:
+    """The run's result, if it is finished, made from these settings, and has its files."""
+    state, result = run.state(), results.finished(run.result)
+    if state is None or result is None or run.rewind_is_due(settings.resume):
+        return None
+    if state.rewind and not state.rewind["moved"]:
+        return None
+    exported = (result.get("export") or {}).get("file")
+    whole = run.packed_is_whole() and (not exported or (run.path / exported).exists())
+    return result if whole and not fp.differences(state.identity, fp.identity(settings)) else None
+
+
+def record_failure(run: RunDirectory, error: str, command: str) -> None:
+    """A failure never replaces a finished result, and a full disk must not hide its cause."""
+    if not results.finished(run.result):
+        with suppress(OSError):
+            results.write(run.result, {"status": "failed", "error": error, "command": command})
+
+
+def _train(config: DictConfig, run: RunDirectory, command: str) -> Result:
+    from .job import Runner
+
+    if not results.finished(run.result):
+        run.result.unlink(missing_ok=True)
+    try:
+        content = Runner(config)._run_all()
+        return results.write(run.result, {"status": "finished", **content, "command": command})
+    except UserError:
+        raise
+    except Exception as error:
+        log.exception("The run failed", extra=FILE_ONLY)
+        record_failure(run, f"{type(error).__name__}: {error}", command)
+        raise
+
+
+def _plan(settings: Settings, run: RunDirectory) -> Result:
+    from .compression.file import float_bytes
+    from .context import Context
+
+    context = Context(settings, run)
+    summary.show_plan(
+        context.plan.modules, context.plan.bytes, float_bytes(context.workload.blank())
+    )
+    return {}
+
+
+def _use(config: DictConfig, task: str, run: RunDirectory) -> Result:
+    from .job import Runner
+
+    job = Runner(config)
+    if task == "predict":
+        job.predict()
+    elif task == "export":
+        job.export()
+    else:
+        report = job.test() if task == "eval" else job.benchmark()
+        (summary.show_metrics if task == "eval" else summary.show_benchmark)(report)
+        print(f"File: {run.path / f'{task}.json'}")
+        return results.write(run.path / f"{task}.json", report)
+    return {}

@@ -1,0 +1,124 @@
+"""Driving a compression recipe from a Trainer."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import nn
+
+from ..compression.config import OptimizationConfig
+from ..compression.inputs import Inputs
+from ..compression.lifecycle import attach, calibrate, compress, finalize, set_step
+from ..compression.plan import make_plan
+from ..errors import UserError
+from .own_module import Feed, layers_kept, replaced
+
+_CALIBRATION_BATCHES = 16
+
+
+class RecipeSteps(Callback):
+    """Moves a recipe's schedules along. `progress` gives the steps done and the steps in all."""
+
+    def __init__(self, network: nn.Module, progress: Callable[[Trainer], tuple[int, int]]) -> None:
+        self._network = network
+        self._progress = progress
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        set_step(self._network, *self._progress(trainer))
+
+
+class OptimizationCallback(Callback):
+    """Compresses a LightningModule, in place, inside a Trainer of your own.
+
+    If the config has `finetune.epochs` or `finetune.from_start`, the whole fit trains with the
+    recipe. Otherwise the module trains in float, and is compressed when the fit ends. Either way
+    `runner.save` can write it afterwards.
+
+    Args:
+        calibration: inputs of the module's `forward`; by default from the first training batches.
+    """
+
+    def __init__(
+        self,
+        config: OptimizationConfig | Mapping[str, Any],
+        calibration: Iterable[Inputs] | None = None,
+    ) -> None:
+        self.config = (
+            config
+            if isinstance(config, OptimizationConfig)
+            else OptimizationConfig.from_dict(config)
+        )
+        self._trains = bool(self.config.finetune.epochs or self.config.finetune.from_start)
+        self._calibration = calibration
+        self._planned = False
+        self._hooks: ExitStack | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
+            raise UserError("Sharded weights can't be compressed. Use one device or DDP.")
+        self._hooks = ExitStack()
+        if self._planned:
+            self._hooks.enter_context(layers_kept(pl_module))
+            return
+        build = pl_module.configure_model
+
+        def configure_model() -> None:
+            build()
+            plan = make_plan(pl_module, self.config, has_calibration=True)
+            if self._trains:
+                attach(pl_module, plan)
+            self._planned = True
+
+        # The layers exist after this hook, and a checkpoint is loaded only later.
+        self._hooks.enter_context(replaced(pl_module, "configure_model", configure_model))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._unhook()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._trains:
+            calibrate(pl_module, self._inputs(trainer, pl_module), training=True)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._trains:
+            set_step(pl_module, trainer.global_step, int(trainer.estimated_stepping_batches))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._trains:
+            finalize(pl_module)
+        else:
+            compress(pl_module, self.config, self._inputs(trainer, pl_module))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._unhook()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, error: Any) -> None:
+        self._unhook()
+
+    def _unhook(self) -> None:
+        if self._hooks:
+            self._hooks.close()
+        self._hooks = None
+
+    def _inputs(self, trainer: Trainer, module: LightningModule) -> Iterable[Inputs]:
+        if self._calibration is not None:
+            return self._calibration
+        modes = {part: part.training for part in module.modules()}
+        feed, found = Feed(module), []
+        for batch in itertools.islice(trainer.train_dataloader or (), _CALIBRATION_BATCHES):
+            batch = module.transfer_batch_to_device(batch, module.device, 0)
+            inputs = feed(batch)
+            if inputs is None and not isinstance(batch, list | tuple):
+                raise UserError("OptimizationCallback: give calibration=, inputs for `forward`.")
+            found.append(batch[0] if inputs is None else inputs)
+        for part, mode in modes.items():
+            part.training = mode
+        # Under DDP each process sees other batches, but all must arrive at the same weights.
+        return trainer.strategy.broadcast(found)

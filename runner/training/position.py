@@ -1,0 +1,41 @@
+"""Putting a Trainer at a given epoch, batch and step. All use of Lightning's loop state is here.
+
+Lightning's own restart skips hooks, validation and plateau steps, depending on where the
+checkpoint was taken. With the counters set by hand, its loops take their ordinary path.
+"""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+
+def place(trainer: Trainer, epoch: int, batch: int, step: int, batches_per_epoch: int) -> None:
+    """Call before `fit`. Epochs count from 1 and batches from 0."""
+    loop: Any = trainer.fit_loop.epoch_loop
+    epochs = trainer.fit_loop.epoch_progress
+    _set(epochs.total, epoch - 1)
+    _set(epochs.current, epoch - 1)
+    _set(loop.batch_progress.total, (epoch - 1) * batches_per_epoch + batch)
+    _set(loop.automatic_optimization.optim_progress.optimizer.step.total, step)
+    _set(loop.manual_optimization.optim_step_progress.total, step)
+    loop._batches_that_stepped = step
+
+    def reset_once() -> None:
+        del loop.reset
+        loop.reset()
+        _set(loop.batch_progress.current, batch)
+
+    loop.reset = reset_once
+
+
+def dump(trainer: Trainer) -> dict[str, Any]:
+    """Lightning's checkpoint, without the loop state that `place` stands in for."""
+    content = trainer._checkpoint_connector.dump_checkpoint()
+    del content["loops"]
+    return content
+
+
+def _set(tracker: Any, count: int) -> None:
+    for name in ("ready", "started", "processed", "completed"):
+        if hasattr(tracker, name):
+            setattr(tracker, name, count)

@@ -1,0 +1,145 @@
+"""The steps, loss and score for a plain `nn.Module`."""
+
+import math
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..compression.inputs import call, main_output, tensors
+from ..config.targets import instantiate
+from ..workload import Workload
+
+# The score of each kind of data, and which way is better.
+SCORES = {
+    "classification": ("accuracy", "max"),
+    "regression": ("mse", "min"),
+    "language_model": ("perplexity", "min"),
+}
+IGNORED = -100
+
+
+def class_axis(logits: Tensor) -> int:
+    """Without targets to go by: sequences have their classes last, and images second."""
+    return -1 if logits.ndim <= 3 else 1
+
+
+def _class_axis_first(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits as [samples, classes, ...], whether the model puts the classes last or second."""
+    if outputs.ndim > 2 and outputs.shape[:-1] == targets.shape:
+        return outputs.flatten(0, -2), targets.flatten()
+    return outputs, targets.reshape(outputs.shape[:1] + outputs.shape[2:])
+
+
+def _loss_and_hits(kind: str, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The mean loss, and for classes which targets were hit."""
+    if kind == "regression":
+        return F.mse_loss(outputs, targets.reshape(outputs.shape).to(outputs.dtype)), None
+    if outputs.numel() == targets.numel():
+        logits, truth = outputs.flatten(), targets.flatten().to(outputs.dtype)
+        return F.binary_cross_entropy_with_logits(logits, truth), (logits > 0) == (truth > 0)
+    outputs, targets = _class_axis_first(outputs, targets.long())
+    loss = F.cross_entropy(outputs, targets, ignore_index=IGNORED)
+    return loss, None if kind == "language_model" else outputs.argmax(1) == targets
+
+
+def _shown(values: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What a step returns, for the progress lines."""
+    return {"loss": values["loss"]} | ({"acc": values["accuracy"]} if "accuracy" in values else {})
+
+
+class Supervised(LightningModule):
+    """Logs `val_loss` and `val_<name>` for the score and each of `objective.metrics`."""
+
+    def __init__(self, network: nn.Module, workload: Workload) -> None:
+        super().__init__()
+        self.network = network
+        self._workload = workload
+        objective = workload.settings.objective
+        self.loss = instantiate(objective.loss, "objective.loss") if objective.loss else None
+        self.metrics = nn.ModuleDict(
+            {
+                name: instantiate(node, f"objective.metrics.{name}")
+                for name, node in objective.metrics.items()
+            }
+        )
+        # With a loss of the user's own, the outputs need not be class logits or target values.
+        own_score = SCORES[workload.info.kind][0]
+        self._judges = self.loss is None or objective.score == own_score
+        self._sums: dict[str, Any] = {}
+
+    def step(self, batch: Any) -> tuple[dict[str, Tensor], Tensor, Any]:
+        inputs, targets = self._workload.split(batch)
+        outputs = main_output(call(self.network, inputs))
+        values = {}
+        if self._judges:
+            kind = self._workload.info.kind
+            values["loss"], hits = _loss_and_hits(kind, outputs, targets)
+            if hits is None:
+                values[SCORES[kind][0]] = values["loss"].detach()
+            else:
+                values["accuracy"] = hits.sum(dtype=torch.float64) / self._weight(targets)
+        if self.loss is not None:
+            values["loss"] = self.loss(outputs, targets)
+        return values, outputs, targets
+
+    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
+        values = self.step(batch)[0]
+        return _shown(values)
+
+    def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
+        values, outputs, targets = self.step(batch)
+        weight = self._weight(targets)
+        for name, value in {**values, "": 1.0}.items():
+            total = torch.as_tensor(value, dtype=torch.float64, device=outputs.device) * weight
+            self._sums[name] = self._sums.get(name, 0) + total
+        if isinstance(targets, Tensor) and outputs.numel() == targets.numel():
+            outputs = outputs.reshape(targets.shape)
+        for metric in self.metrics.values():
+            metric.update(outputs, targets)  # type: ignore[operator]
+        return _shown(values)
+
+    def on_validation_epoch_start(self) -> None:
+        self._sums = {}
+        for metric in self.metrics.values():
+            metric.reset()  # type: ignore[operator]
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_means("val")
+
+    test_step = validation_step
+    on_test_epoch_start = on_validation_epoch_start
+
+    def on_test_epoch_end(self) -> None:
+        self._log_means("test")
+
+    def _log_means(self, split: str) -> None:
+        # Under DDP every process evaluates the whole split, so there is nothing to reduce.
+        count = float(self._sums.pop(""))
+        means = {name: float(total) / count for name, total in self._sums.items()}
+        if "perplexity" in means:
+            means["perplexity"] = math.exp(min(means["perplexity"], 80))
+        for name, metric in self.metrics.items():
+            means[name] = float(metric.compute().float().mean())  # type: ignore[operator]
+        self.log_dict({f"{split}_{name}": value for name, value in means.items()}, batch_size=1)
+
+    @staticmethod
+    def _weight(targets: Any) -> Tensor | int:
+        first = tensors(targets)[0]
+        return first.numel() if first.is_floating_point() else (first != IGNORED).sum()
+
+
+class Predictor(LightningModule):
+    """Gives a network's main output for each batch; for a language model, its next tokens."""
+
+    def __init__(self, network: nn.Module, workload: Workload, *, tokens: bool) -> None:
+        super().__init__()
+        self.network = network
+        self._inputs = workload.inputs
+        self._tokens = tokens
+
+    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
+        outputs = main_output(call(self.network, self._inputs(batch)))
+        return outputs.argmax(-1) if self._tokens else outputs

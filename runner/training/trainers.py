@@ -1,0 +1,210 @@
+"""The Trainer of a run: reused while the argument cache allows it, else rebuilt."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
+
+from ..config.settings import RUN_DIRECTORY, Settings, substituted
+from ..config.targets import instantiate
+from ..console import FILE_ONLY
+from ..errors import UserError
+from .metrics_file import CsvLogger
+from .trainer_cache import TrainerArgumentsCache
+
+log = logging.getLogger(__name__)
+
+_DEFAULTS = {
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+    # Tensors made in inference mode could not be fine-tuned or exported afterwards.
+    "inference_mode": False,
+    # Our loaders split the batches among the processes themselves.
+    "use_distributed_sampler": False,
+}
+_STRATEGIES = ("auto", "ddp", "ddp_spawn", "ddp_find_unused_parameters_true")
+
+
+class Trainers:
+    """Hands out the Trainer for each fit, validation, test and prediction of one run."""
+
+    def __init__(self, settings: Settings, directory: Path, objects: dict[str, Any]) -> None:
+        """`objects` are Trainer arguments from Python that a config can't hold."""
+        self.builds = 0
+        self._cache = TrainerArgumentsCache()
+        self._trainer: Trainer | None = None
+        self.configure(settings, directory, objects)
+
+    def configure(self, settings: Settings, directory: Path, objects: dict[str, Any]) -> None:
+        """Follow a change of the run's settings or directory."""
+        nodes = [settings.trainer, settings.callbacks, settings.logger]
+        trainer, self._callbacks, self._logger = substituted(nodes, RUN_DIRECTORY, str(directory))
+        self._directory = directory
+        given = {key: _built(value, f"trainer.{key}") for key, value in trainer.items()}
+        given = {key: value for key, value in {**given, **objects}.items() if value is not None}
+        self._cache.changes(**given)
+        self._configured = {**_DEFAULTS, "default_root_dir": str(directory), **given}
+        strategy = self._configured.get("strategy", "auto")
+        if strategy not in _STRATEGIES and type(strategy).__name__ != "DDPStrategy":
+            raise UserError(
+                f'trainer.strategy: "{strategy}" is not supported; sharded weights (FSDP, '
+                f"DeepSpeed) can't be compressed or resumed exactly. Choose from: "
+                f"{', '.join(_STRATEGIES)}."
+            )
+
+    def processes(self) -> tuple[int, int]:
+        """The number of nodes, and of processes on each, that training asks for.
+
+        This builds a throwaway Trainer, and so checks its arguments, callbacks and logger.
+        """
+        trainer = self._build(self._configured, (), finetune=False)
+        return trainer.num_nodes, trainer.num_devices
+
+    def for_fit(self, own: Sequence[Callback], *, finetune: bool, **overrides: Any) -> Trainer:
+        """Always a new one: a used Trainer would train for zero steps, and say nothing."""
+        self._request(overrides)
+        return self._rebuild("a fit needs an unused Trainer", own, finetune)
+
+    def for_scoring(self, *, on_cpu: bool = False) -> Trainer:
+        """One process and full precision, so that each sample counts once, as the file gives it."""
+        last = self._cache.args
+        overrides = {key: last[key] for key in ("max_epochs", "max_steps") if key in last}
+        if self.wants_ddp():
+            overrides["strategy"] = "auto"
+        if self._wants_several():
+            overrides |= {"devices": 1, "num_nodes": 1, "sync_batchnorm": False}
+        if "precision" in self._configured:
+            overrides["precision"] = "32-true"
+        if on_cpu and not (self._trainer and self._trainer.strategy.root_device.type == "cpu"):
+            overrides |= {"accelerator": "cpu", "devices": 1}
+        reason = self._request(overrides)
+        if self._trainer is None or reason:
+            return self._rebuild(reason, (), finetune=False)
+        log.info("Reusing the Trainer: its arguments are unchanged", extra=FILE_ONLY)
+        return self._trainer
+
+    def wants_ddp(self) -> bool:
+        return bool(self._configured.get("strategy", "auto") != "auto")
+
+    def _wants_several(self) -> bool:
+        devices = self._configured.get("devices", "auto")
+        one = devices == 1 or (isinstance(devices, list) and len(devices) == 1)
+        return not one or self._configured.get("num_nodes", 1) > 1
+
+    def _request(self, overrides: dict[str, Any]) -> str:
+        """Put the wanted arguments in the cache. Returns why they need a new Trainer, if so."""
+        wanted = {k: v for k, v in {**self._configured, **overrides}.items() if v is not None}
+        dropped = [key for key in self._cache.args if key not in wanted]
+        changed = self._cache.changes(**wanted) + dropped
+        for key in dropped:
+            self._cache.unset(key)
+        self._cache.update(**wanted)
+        return f"{', '.join(changed)} changed" if self._cache.requires_update() else ""
+
+    def _rebuild(self, reason: str, own: Sequence[Callback], finetune: bool) -> Trainer:
+        log.info(f"Rebuilding the Trainer: {reason}" if self.builds else "Building the Trainer")
+        self._trainer = self._build(self._cache.args, own, finetune)
+        self._cache.is_trainer_args_identical = True
+        self.builds += 1
+        return self._trainer
+
+    def _build(self, args: dict[str, Any], own: Sequence[Callback], finetune: bool) -> Trainer:
+        args = dict(args)
+        callbacks = [
+            instantiate(node, f"callbacks.{name}") for name, node in self._callbacks.items() if node
+        ] + _listed(args.pop("callbacks", None))
+        if args.get("enable_progress_bar") is False:
+            callbacks = [c for c in callbacks if not isinstance(c, ProgressBar)]
+        if finetune:
+            # Compression lowers the score on purpose, and its schedule must run to the end.
+            callbacks = [c for c in callbacks if not isinstance(c, EarlyStopping)]
+        plugins = _listed(args.pop("plugins", None))
+        if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
+            # Left to itself, Lightning would take over a Slurm job's signals and ranks.
+            plugins.append(LightningEnvironment())
+        if args.get("strategy") == "ddp_spawn":
+            args["strategy"] = "ddp"
+        args |= {
+            "callbacks": [*own, *callbacks],
+            "logger": self._loggers(args.get("logger", True)),
+            "plugins": plugins,
+            "enable_progress_bar": any(isinstance(c, ProgressBar) for c in callbacks),
+            "enable_checkpointing": any(hasattr(c, "best_model_path") for c in callbacks),
+        }
+        try:
+            return Trainer(**args)
+        except Exception as error:
+            raise UserError(f"trainer: {error}") from error
+
+    def _loggers(self, given: Any) -> list[Logger] | bool:
+        """metrics.csv is written beside any other logger, because reports read it."""
+        loggers = [] if isinstance(given, bool) else _listed(given)
+        if given is not False and self._logger.get("_target_"):
+            loggers.append(instantiate(self._logger, "logger", save_dir=str(self._directory)))
+        if loggers and not any(isinstance(logger, CsvLogger) for logger in loggers):
+            loggers.append(CsvLogger(str(self._directory)))
+        return loggers or False
+
+
+def _built(value: Any, path: str) -> Any:
+    if isinstance(value, list):
+        return [_built(item, path) for item in value]
+    return instantiate(value, path) if isinstance(value, dict) and "_target_" in value else value
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def throwaway() -> Trainer:
+    """A silent Trainer, for asking a LightningModule questions before the run's own exists."""
+    return Trainer(
+        accelerator="cpu",
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        plugins=[LightningEnvironment()],
+        **_DEFAULTS,  # type: ignore[arg-type]
+    )
+
+
+@contextmanager
+def contained() -> Iterator[None]:
+    """Keep Lightning's advice off the console, and its global switches from outliving a job."""
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmark = torch.backends.cudnn.benchmark
+    names = ("lightning.pytorch", "lightning.fabric")
+    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    for logger in levels:
+        logger.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            for advice in (
+                ".*is smaller than the logging interval",
+                ".*LeafSpec",
+                ".*`srun` command is available",
+                ".*PU available but not used",
+                ".*module.s. in eval mode",
+                ".*have no `val_dataloader`",
+                ".*when logging on epoch level in distributed setting",
+                ".*but have no logger configured",
+                ".*Trying to infer the `batch_size`",
+                ".*is not supported by the model summary",
+            ):
+                warnings.filterwarnings("ignore", advice)
+            yield
+    finally:
+        if torch.are_deterministic_algorithms_enabled() != deterministic:
+            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+        torch.backends.cudnn.benchmark = benchmark
+        for logger, level in levels.items():
+            logger.setLevel(level)

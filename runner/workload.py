@@ -1,0 +1,205 @@
+"""The user's model and data, built from the config. Lightning is imported only if they need it."""
+
+import inspect
+import logging
+import sys
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from . import data as data_loading
+from .batches import Head, seed_everything, seed_from
+from .checkpoints import files
+from .checkpoints.decision import Saved
+from .compression.inputs import Inputs, call, main_output, tensors
+from .config.settings import Node, Settings
+from .config.targets import instantiate
+from .errors import UserError, suggest
+from .readers.weights import load_weights
+from .sources import DataInfo
+
+log = logging.getLogger(__name__)
+_SIZED = ("input_shape", "num_outputs")
+_TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+def is_lightning(model: object) -> bool:
+    core = sys.modules.get("lightning.pytorch")
+    return core is not None and isinstance(model, core.LightningModule)
+
+
+class Workload:
+    """Makes fresh models, and knows how a batch becomes their inputs and targets."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.source = data_loading.make_source(settings.data)
+        # From a packed model. With it, a model can be built without reading the data.
+        self.stored_info: DataInfo | None = None
+        self._parameters: list[str] = []
+        self._feed: Any = None
+
+    @cached_property
+    def data(self) -> data_loading.Data:
+        if self.source is not None:
+            return data_loading.of_source(self.source, self.settings)
+        if self.settings.data["_target_"] is not None:
+            return data_loading.of_datamodule(self.settings)
+        model = instantiate(self.settings.model, "model")
+        if not is_lightning(model):
+            raise UserError("data=from_model needs a LightningModule with its own loaders.")
+        return data_loading.of_hooks(model, self.settings, self.settings.data.get("batch_size"))
+
+    @cached_property
+    def first_batch(self) -> Any:
+        for batch in self.data.test.head(1):
+            return batch
+        raise UserError("data: the test split is empty.")
+
+    @cached_property
+    def info(self) -> DataInfo:
+        """What the data says of itself; for a data module, what its batches show."""
+        if known := self.stored_info or self.data.info:
+            return known
+        inputs, targets = self.split(self.first_batch)
+        targets = tensors(targets)[0]
+        kind: Literal["regression", "classification"] = "regression"
+        outputs = targets[0].numel()
+        if not targets.is_floating_point():
+            kind, outputs = "classification", getattr(self.data.module, "num_classes", 0)
+            if not outputs and self.settings.model.get("num_outputs", 0) is None:
+                labels = (self.split(batch)[1] for batch in self.data.train or self.data.test)
+                outputs = 1 + max(int(batch.max()) for batch in labels)
+        shape = tuple(tensors(inputs)[0].shape[1:])
+        return DataInfo(kind=kind, input_shape=shape, num_outputs=outputs)
+
+    def blank(self, overrides: Node | None = None) -> nn.Module:
+        """A newly initialised model, the same for the same seed."""
+        node = {**self.settings.model, **(overrides or {})}
+        sizes = {key: getattr(self.info, key) for key in _SIZED if node.get(key, 0) is None}
+        module = self.data.module if self.source is None else None
+        seed_everything(seed_from(self.settings.seed, "model", overrides or {}))
+        model = instantiate(node, "model", **sizes)
+        if any(base.__module__.startswith("pytorch_lightning.") for base in type(model).__mro__):
+            raise UserError(
+                f"model: {type(model).__name__} is built on pytorch_lightning, whose classes "
+                "lightning's Trainer refuses. Write `import lightning.pytorch as pl` instead."
+            )
+        if not isinstance(model, nn.Module):
+            raise UserError(f"model._target_: {node['_target_']} does not make a torch.nn.Module.")
+        if is_lightning(model):
+            from .training import own_module
+
+            own_module.build_layers(model, module)
+            if self._feed is None:
+                self._feed = own_module.Feed(model)
+                return self.blank(overrides)
+        self._parameters = list(inspect.signature(model.forward).parameters)
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            with torch.no_grad():
+                call(model.eval(), self.inputs(self.first_batch))
+            model.train()
+        return model
+
+    def model(self, checkpoint: Saved | None = None, overrides: Node | None = None) -> nn.Module:
+        """The model of a checkpoint, else the one that training begins with.
+
+        With `overrides` it is a pretraining stage's network, which takes the weights that fit.
+        """
+        stage = checkpoint.model if checkpoint else {}
+        model = self.blank(stage)
+        if checkpoint is not None:
+            content = files.read(checkpoint.path)
+            if files.KEY in content:
+                restore(model, content["state_dict"], checkpoint)
+            else:
+                load_weights(model, checkpoint.path)
+        elif self.settings.weights:
+            load_weights(model, self.settings.weights)
+        if overrides is None or overrides == stage:
+            return model
+        grown, old = self.blank(overrides), model.state_dict()
+        if checkpoint is not None or self.settings.weights:
+            new = grown.state_dict()
+            fitting = {k: v for k, v in old.items() if k in new and new[k].shape == v.shape}
+            grown.load_state_dict(fitting, strict=False)
+            log.info("The network takes over %d of its %d tensors", len(fitting), len(new))
+        return grown
+
+    def split(self, batch: Any) -> tuple[Inputs, Any]:
+        """A batch as the model's inputs and the targets."""
+        if isinstance(batch, Mapping):
+            wanted = self.settings.objective.target
+            key = next((k for k in ([wanted] if wanted else _TARGET_KEYS) if k in batch), None)
+            if key is None:
+                raise UserError(
+                    f"objective.target: name the key of a batch that holds its targets."
+                    f"{suggest(wanted or '', batch)}"
+                )
+            rest = {name: value for name, value in batch.items() if name != key}
+            return self._by_name(rest), batch[key]
+        if not isinstance(batch, list | tuple) or len(batch) < 2:
+            raise UserError(
+                "data: a batch must be (inputs, targets), (input, input, ..., targets) or a dict. "
+                "For anything else, write the steps in a LightningModule."
+            )
+        if len(batch) > 2:
+            return tuple(batch[:-1]), batch[-1]
+        return (self._by_name(batch[0]) if isinstance(batch[0], Mapping) else batch[0]), batch[1]
+
+    def _by_name(self, inputs: Mapping[str, Any]) -> Inputs:
+        named = {name: value for name, value in inputs.items() if name in self._parameters}
+        if named or not self._parameters or "kwargs" in self._parameters:
+            return named or dict(inputs)
+        values = [value for value in inputs.values() if isinstance(value, Tensor)]
+        return values[0] if len(values) == 1 else (dict(inputs),)
+
+    def inputs(self, batch: Any) -> Inputs:
+        """What `forward` receives for a batch."""
+        fed: Inputs | None = self._feed(batch) if self._feed else None
+        return self.split(batch)[0] if fed is None else fed
+
+    def calibration(self) -> Head | None:
+        """Inputs from the training split; the same ones each time it is read."""
+        if self.data.train is None:
+            return None
+        head = self.data.train.head(self.settings.calibration.batches)
+        return attrs.evolve(head, pick=self.inputs)
+
+    def example(self, batch_size: int | None = None) -> Inputs:
+        """The inputs of the first test batch, cut or repeated to `batch_size` samples."""
+        inputs = self.inputs(self.first_batch)
+        if batch_size is None:
+            return inputs
+
+        def resized(tensor: Tensor) -> Tensor:
+            return tensor[torch.arange(batch_size) % len(tensor)] if tensor.ndim else tensor
+
+        return tree_map_only(Tensor, resized, inputs)  # type: ignore[no-any-return]
+
+    def try_out(self, model: nn.Module) -> Tensor:
+        """The model's answer to two samples, or an error that says how they don't fit."""
+        example = self.example(2)
+        try:
+            with torch.no_grad():
+                return main_output(call(model.eval(), example))
+        except UserError:
+            raise
+        except Exception as error:
+            shapes = ", ".join(f"{list(t.shape)} {t.dtype}" for t in tensors(example))
+            raise UserError(
+                f"model: {type(model).__name__} can't run on a batch of the data ({shapes}): "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+
+def restore(model: nn.Module, state: Mapping[str, Any], checkpoint: Saved) -> None:
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise UserError(f"{checkpoint.path} does not fit the model. {error}") from error
