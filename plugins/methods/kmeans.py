@@ -1,15 +1,18 @@
 """Weighted k-means in one dimension, for many tables at once and without random numbers.
 
-In sorted order a cluster is a run, so with prefix sums a step of Lloyd's algorithm costs
-`k log n` rather than `k n`, and it can run until it has converged.
+In sorted order a cluster is a run. Dynamic programming picks the best runs among a few candidate
+cuts for each cluster, and Lloyd's algorithm then frees them from the candidates. With prefix sums
+neither depends much on the number of values.
 """
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-_MAX_STEPS = 300
+_MAX_STEPS = 50
 _BINS = 2**14
+# A cluster may span this many times its share of the candidate cuts.
+_REACH = 4
 
 
 def kmeans(values: Tensor, weights: Tensor, k: int) -> Tensor:
@@ -24,13 +27,8 @@ def kmeans(values: Tensor, weights: Tensor, k: int) -> Tensor:
     values, weights = values.double(), weights.gather(1, order).double()
     mass = functional.pad(weights.cumsum(dim=1), (1, 0))
     moment = functional.pad((weights * values).cumsum(dim=1), (1, 0))
-    starts = [_companded(values, mass, k, window) for window in (1, 4)]
-    best, most = _lloyd(values, mass, moment, _farthest_apart(values, k))
-    for start in starts:
-        centroids, explained = _lloyd(values, mass, moment, start)
-        best = torch.where(explained > most, centroids, best)
-        most = torch.maximum(explained, most)
-    return best.float()
+    start = _best_runs(values, mass, moment, _candidate_cuts(values, mass, k), k)
+    return _lloyd(values, mass, moment, start).float()
 
 
 def _binned(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,10 +43,20 @@ def _binned(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return (moment / mass).nan_to_num().float(), mass
 
 
-def _companded(values: Tensor, mass: Tensor, k: int, per_centroid: int) -> Tensor:
-    """Centroids as dense as the cube root of the data's density, which is optimal for large k."""
+def _candidate_cuts(values: Tensor, mass: Tensor, k: int) -> Tensor:
+    """Distinct ascending indices from 0, padded with n: the widest gaps, and an even cover."""
+    n, count = values.shape[1], max(2 * k, 16, 128 // len(values))
+    gaps = values.diff(dim=1).topk(min(count, n - 1), dim=1).indices + 1
+    points = torch.cat([values.gather(1, gaps), _companded(values, mass, 3 * count)], dim=1)
+    cuts = functional.pad(torch.searchsorted(values, points).sort(dim=1).values, (1, 0))
+    cuts[:, 1:].masked_fill_(cuts.diff(dim=1) == 0, n)
+    return functional.pad(cuts.sort(dim=1).values, (0, 1), value=n)
+
+
+def _companded(values: Tensor, mass: Tensor, count: int) -> Tensor:
+    """Points as dense as the cube root of the data's density, as optimal centroids are."""
     n = values.shape[1]
-    marks = torch.linspace(0, 1, 2 * per_centroid * k + 1, dtype=values.dtype, device=values.device)
+    marks = torch.linspace(0, 1, count // 2, dtype=values.dtype, device=values.device)
     # Half of the marks are even in rank, and half in value, so that thin tails are resolved too.
     by_value = torch.searchsorted(values, values[:, :1] + marks * (values[:, -1:] - values[:, :1]))
     by_rank = (marks * (n - 1)).long().expand_as(by_value)
@@ -56,26 +64,40 @@ def _companded(values: Tensor, mass: Tensor, k: int, per_centroid: int) -> Tenso
     points = values.gather(1, index)
     share = (mass.gather(1, index).diff(dim=1) * points.diff(dim=1) ** 2) ** (1 / 3)
     reached = functional.pad(share.cumsum(dim=1), (1, 0))
-    wanted = (torch.arange(k, device=values.device) + 0.5) / k * reached[:, -1:]
+    wanted = (torch.arange(count, device=values.device) + 0.5) / count * reached[:, -1:]
     at = (torch.searchsorted(reached, wanted) - 1).clamp(0, share.shape[1] - 1)
     part = ((wanted - reached.gather(1, at)) / share.gather(1, at)).nan_to_num()
     return points.gather(1, at).lerp(points.gather(1, at + 1), part)
 
 
-def _farthest_apart(values: Tensor, k: int) -> Tensor:
-    """The middles of the runs between the widest gaps: exact if there are at most k values."""
-    n = values.shape[1]
-    cuts = values.diff(dim=1).topk(min(k, n) - 1, dim=1).indices.sort(dim=1).values
-    first = functional.pad(cuts + 1, (1, 0))
-    last = functional.pad(cuts, (0, 1), value=n - 1)
-    middles = (values.gather(1, first) + values.gather(1, last)) / 2
-    return torch.cat([middles, values[:, -1:].expand(-1, max(k - n, 0))], dim=1)
+def _best_runs(values: Tensor, mass: Tensor, moment: Tensor, cuts: Tensor, k: int) -> Tensor:
+    """The means of the k runs between `cuts` that explain the largest sum of squares."""
+    reach = min(_REACH * cuts.shape[1] // k, cuts.shape[1])
+
+    def earlier(at_cuts: Tensor, fill: float) -> Tensor:
+        """[tables, cuts, reach + 1]: the values at each cut and at those before it."""
+        return functional.pad(at_cuts, (reach, 0), value=fill).unfold(1, reach + 1, 1)
+
+    mass, moment = mass.gather(1, cuts), moment.gather(1, cuts)
+    weight, total = mass[..., None] - earlier(mass, 0), moment[..., None] - earlier(moment, 0)
+    gain = (total**2 / weight).nan_to_num(0, 0, 0)
+    best = torch.full_like(mass, -torch.inf)
+    best[:, 0] = 0
+    choices = []
+    for _ in range(k):
+        best, choice = (earlier(best, -torch.inf) + gain).max(dim=2)
+        choices.append(choice)
+    ends = [(cuts < values.shape[1]).sum(dim=1, keepdim=True)]
+    for choice in reversed(choices):
+        ends.append(ends[-1] - reach + choice.gather(1, ends[-1]))
+    chosen = torch.cat(ends[::-1], dim=1)
+    weight = mass.gather(1, chosen).diff(dim=1)
+    means = moment.gather(1, chosen).diff(dim=1) / weight
+    return torch.where(weight > 0, means, values[:, -1:]).sort(dim=1).values
 
 
-def _lloyd(values: Tensor, mass: Tensor, moment: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
-    """The centroids that it converges to, and the sum of squares that they explain."""
-    centroids = start
-    ends = torch.zeros(len(values), start.shape[1] + 1, dtype=torch.int64, device=values.device)
+def _lloyd(values: Tensor, mass: Tensor, moment: Tensor, centroids: Tensor) -> Tensor:
+    ends = torch.zeros(len(values), centroids.shape[1] + 1, dtype=torch.int64, device=values.device)
     ends[:, -1] = values.shape[1]
     for step in range(_MAX_STEPS):
         inner = torch.searchsorted(values, (centroids[:, 1:] + centroids[:, :-1]) / 2)
@@ -85,4 +107,4 @@ def _lloyd(values: Tensor, mass: Tensor, moment: Tensor, start: Tensor) -> tuple
         weight = mass.gather(1, ends).diff(dim=1)
         means = moment.gather(1, ends).diff(dim=1) / weight
         centroids = torch.where(weight > 0, means, centroids).sort(dim=1).values
-    return centroids, (weight * means**2).nan_to_num(0, 0, 0).sum(dim=1, keepdim=True)
+    return centroids

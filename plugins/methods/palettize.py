@@ -137,5 +137,5 @@ class Palettize(Codec):
 
     def _parts(self, matrix: Tensor, state: State) -> Iterator[tuple[Tensor, Tensor]]:
         values, weights = self._by_table(matrix, state)
-        count = max(1, _VALUES_AT_ONCE // max(values.shape[1], 16 * 2**self.bits))
+        count = max(1, _VALUES_AT_ONCE // max(values.shape[1], 256 * 2**self.bits))
         return zip(values.split(count), weights.split(count), strict=True)

@@ -125,14 +125,15 @@ def restore(module: nn.Module, parameter: str) -> None:
 
 def detach(model: nn.Module) -> None:
     """Leave plain modules that hold the weights as they read now, with no input transforms."""
+    from .convert import reset  # It imports this module.
+
+    reset(model)
     done: set[nn.Module] = set()
     for module in list(model.modules()):
         for name, stack in stacks_of(module).items():
             if stack not in done:
                 done.add(stack)
                 parameter = latent(module, name)
-                if isinstance(stack, FrozenWeight):
-                    stack.restore(parameter)
                 with torch.no_grad():
                     parameter.data.copy_(stack.eval().weight(parameter))
         if stacks_of(module):

@@ -40,16 +40,16 @@ def _uncompiled(model: nn.Module) -> nn.Module:
 def _state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The state dict with each tied tensor once, and the keys that were left out for that."""
     state = model.state_dict(keep_vars=True)
-    for name, module in model.named_modules(remove_duplicate=False):
-        state.update({_key(name, p): latent(module, p) for p in stacks_of(module)})
+    # A weight that a kernel holds is rebuilt for each key, so its parameter tells the tie.
+    owners = state | dict(model.named_parameters(remove_duplicate=False))
     first: dict[int, str] = {}
     for key, tensor in state.items():
         if not isinstance(tensor, Tensor):
             raise UserError(f'"{key}" is not a tensor, and a packed file holds tensors only.')
         if is_lazy(tensor) or tensor.is_meta:
             raise UserError(f'"{key}" is lazy or on the meta device. Give it real values first.')
-        first.setdefault(id(tensor), key)
-    ties = {key: first[id(t)] for key, t in state.items() if first[id(t)] != key}
+        first.setdefault(id(owners[key]), key)
+    ties = {key: stored for key in state if (stored := first[id(owners[key])]) != key}
     return {key: state[key] for key in first.values()}, ties
 
 

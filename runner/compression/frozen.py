@@ -34,13 +34,13 @@ class FrozenWeight(nn.Module):
     def release(self, parameter: nn.Parameter, source: Callable[[], PackedWeight]) -> None:
         """Keep neither floats nor codes: `source` rebuilds them when they are asked for."""
         self._source = source
-        parameter.data = parameter.new_zeros(()).expand(parameter.shape)
+        parameter.data = parameter.new_empty(0)
         parameter.grad = None
 
     def restore(self, parameter: nn.Parameter) -> None:
         if self.released:
             self._source = packed = self.packed(parameter)
-            parameter.data = parameter.new_empty(parameter.shape)
+            parameter.data = parameter.new_empty(packed.shape)
             self._fill(packed, parameter)
 
     def packed(self, parameter: Tensor) -> PackedWeight:

@@ -3,6 +3,10 @@
 import torch
 from torch import nn
 
+from runner import OptimizationConfig
+from runner.compression.lifecycle import attach, calibrate
+from runner.compression.plan import make_plan
+
 
 class Conv1D(nn.Module):
     """Stands in for Hugging Face's, which takes seconds to import. The weight is [in, out]."""
@@ -68,3 +72,19 @@ def mlp(seed=0, widths=(16, 24, 4)):
 
 def everywhere(**methods):
     return {"global_config": methods}
+
+
+def linear(weight):
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False)
+    layer.weight.data.copy_(weight)
+    return layer
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def for_training(model, config, batches=None):
+    attach(model, make_plan(model, OptimizationConfig.from_dict(config), has_calibration=True))
+    calibrate(model, batches, training=True)
+    return model.train()
