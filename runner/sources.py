@@ -18,6 +18,7 @@ class DataInfo:
         kind: for `language_model`, targets are the next tokens [batch, length], or -100 to skip.
         input_shape: one sample's shape, without the batch axis.
         num_outputs: the number of classes, regression targets or tokens.
+        target_scale: for regression, each training target's mean and standard deviation.
         preprocessing: whatever the source needs to turn new files into the same inputs.
     """
 
@@ -25,6 +26,7 @@ class DataInfo:
     input_shape: tuple[int, ...]
     num_outputs: int
     class_names: tuple[str, ...] | None = None
+    target_scale: tuple[tuple[float, ...], ...] | None = None
     preprocessing: dict[str, Any] = attrs.field(factory=dict)
 
 

@@ -45,6 +45,13 @@ class Arrays(Dataset[Any]):
     def take(self, indices: NDArray[np.int64]) -> "Arrays":
         return attrs.evolve(self, rows=self.rows[indices])
 
+    def target_scale(self) -> tuple[tuple[float, ...], ...] | None:
+        """The value of `DataInfo.target_scale`."""
+        if not self.targets.is_floating_point():
+            return None
+        std, mean = torch.std_mean(self.targets[self.rows].flatten(1).double(), 0, correction=0)
+        return tuple(zip(mean.tolist(), std.where(std > 0, 1).tolist(), strict=True))
+
 
 def unlabelled(
     inputs: Tensor | dict[str, Tensor],

@@ -77,15 +77,16 @@ class Csv(DataSource):
                 [encode(t, features, n) for t, n in zip(tables, numbers, strict=True)]
             )
             width, preprocessing = inputs.shape[1], {"columns": features}
+        train, val, test = map(Arrays(inputs, targets).take, parts)
         info = DataInfo(
             kind="classification" if names else "regression",
             input_shape=(width,),
             num_outputs=len(names) if names else 1,
             class_names=names,
+            target_scale=train.target_scale(),
             preprocessing=preprocessing,
         )
         log.info('%s: %d rows, %s of "%s"', self.path, len(targets), info.kind, target)
-        train, val, test = map(Arrays(inputs, targets).take, parts)
         return Splits(train=train, val=val if len(val) else None, test=test, info=info)
 
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:

@@ -51,6 +51,7 @@ class Npz(DataSource):
             classes = info.kind == "classification"
             groups = targets["train"].numpy() if classes else np.zeros(len(first))
             sets["train"], sets["val"] = map(sets["train"].take, hold_out(groups, VAL_SHARE))
+        info = attrs.evolve(info, target_scale=sets["train"].target_scale())
         val = sets["val"] if len(sets["val"]) else None
         return Splits(train=sets["train"], val=val, test=sets["test"], info=info)
 

@@ -3,16 +3,29 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
+
+from runner.errors import UserError
 
 from .arguments import size, sizes
 
 
 class MLP(nn.Module):
-    """Layers `fc1`, `fc2`, ... of the widths in `hidden`, then `head`. Inputs are flattened."""
+    """Layers `fc1`, `fc2`, ... of the widths in `hidden`, then `head`. Inputs are flattened.
+
+    With `target_scale`, a mean and a deviation for each output, `head` learns values near 1 while
+    the model answers in the targets' own units, be they millions.
+    """
+
+    target_scale: Tensor | None
 
     def __init__(
-        self, input_shape: Sequence[int], num_outputs: int, hidden: Sequence[int] = (300, 100)
+        self,
+        input_shape: Sequence[int],
+        num_outputs: int,
+        hidden: Sequence[int] = (300, 100),
+        target_scale: Sequence[Sequence[float]] | None = None,
     ) -> None:
         super().__init__()
         width = math.prod(sizes(input_shape, "input_shape"))
@@ -21,10 +34,19 @@ class MLP(nn.Module):
             width = units
         self.depth = len(hidden)
         self.head = nn.Linear(width, size(num_outputs, "num_outputs"))
+        scale = torch.tensor(target_scale, dtype=torch.float32) if target_scale else None
+        if scale is not None and scale.shape != (num_outputs, 2):
+            raise UserError(
+                f"model.target_scale={target_scale}: needs [mean, deviation] for each of the "
+                f"{num_outputs} outputs, or [] for none."
+            )
+        self.register_buffer("target_scale", scale)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.flatten(1) if x.is_floating_point() else x.flatten(1).float()
         for number in range(1, self.depth + 1):
             x = getattr(self, f"fc{number}")(x).relu()
-        logits: Tensor = self.head(x)
-        return logits
+        outputs: Tensor = self.head(x)
+        if self.target_scale is None:
+            return outputs
+        return outputs * self.target_scale[:, 1] + self.target_scale[:, 0]

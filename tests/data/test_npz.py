@@ -47,6 +47,14 @@ def test_targets(tmp_path, y, kind, outputs, expected):
     assert batch(splits.test)[1].tolist() == expected.tolist()
 
 
+def test_regression_records_the_scale_of_its_training_targets(tmp_path):
+    y = X[:, :2] * [1e4, 0] + 5
+    splits = load(tmp_path, y=y, x_val=X, y_val=y * 2, y_test=y * 3)
+    np.testing.assert_allclose(
+        splits.info.target_scale, [[y[:, 0].mean(), y[:, 0].std()], [5, 1]], 1e-5
+    )
+
+
 def test_tokens_stay_whole_numbers(tmp_path):
     tokens = np.arange(100, dtype=np.int32).reshape(20, 5)
     splits = load(tmp_path, tokens[:, :-1], tokens[:, 1:])

@@ -35,6 +35,18 @@ def test_training_layout_does_not_change_the_result():
     torch.testing.assert_close(model(x), expected)
 
 
+def test_mlp_learns_targets_in_the_millions():
+    torch.manual_seed(0)
+    x = torch.randn(64, 2)
+    y, model = 3e6 + 5e5 * x[:, :1], MLP((2,), 1, [16], target_scale=[[3e6, 5e5]])
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    for _ in range(60):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+    assert nn.functional.mse_loss(model(x), y) < 0.02 * y.var()
+
+
 def test_sizes():
     assert parameters(MLP((1, 28, 28), 10)) == 785 * 300 + 301 * 100 + 101 * 10
     assert 90_000 < parameters(CNN((1, 28, 28), 10)) < 110_000
