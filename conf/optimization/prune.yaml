@@ -1,3 +1,4 @@
-# Zeroes the smallest half of all weights, ranked across modules, without training.
+# Zeroes the smallest half of each weight, and fine-tunes the rest to make up for it.
 global_config:
-  prune: {sparsity: 0.5, scope: global}
+  prune: {sparsity: 0.5}
+finetune: {epochs: 2}

@@ -13,11 +13,14 @@ from runner.compression.layers import Layer
 
 BLOCK = 128
 _DAMPING = 0.01
+_MAX_COLUMNS = 2**15  # a Hessian of 4 GiB
 
 
 def objection(layer: Layer, algorithm: str) -> str | None:
     if layer.kind == "transposed convolution":
         return f"{algorithm} does not serve transposed convolutions"
+    if layer.columns > _MAX_COLUMNS:
+        return f"{algorithm} takes at most {_MAX_COLUMNS} inputs per output, not {layer.columns}"
     return layer.hidden_input and f"{algorithm} needs the layer's inputs, and {layer.hidden_input}"
 
 

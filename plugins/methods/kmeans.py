@@ -17,6 +17,8 @@ _REACH = 4
 
 def kmeans(values: Tensor, weights: Tensor, k: int) -> Tensor:
     """Ascending centroids [tables, k] for `values` and `weights` of shape [tables, n]."""
+    # Many small steps in float64: the CPU is the place, and it sums in a fixed order.
+    values, weights = values.cpu(), weights.cpu()
     if values.shape[1] > 64 * _BINS:
         values, weights = _binned(values, weights)
     # Values without weight go last, where no cluster can be spent on them.
@@ -35,7 +37,7 @@ def _binned(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The weighted means of narrow bins: far finer than any palette, and no large sort."""
     low, high = values.aminmax(dim=1, keepdim=True)
     width = ((high - low) / (4 * _BINS - 1)).clamp(min=torch.finfo(torch.float32).tiny)
-    mass, moment = torch.zeros(2, len(values), 4 * _BINS, dtype=torch.float64, device=low.device)
+    mass, moment = torch.zeros(2, len(values), 4 * _BINS, dtype=torch.float64)
     for part, weight in zip(values.split(2**20, 1), weights.split(2**20, 1), strict=True):
         bins = ((part - low) / width).long().clamp_(max=4 * _BINS - 1)
         mass.scatter_add_(1, bins, weight.double())
@@ -56,7 +58,7 @@ def _candidate_cuts(values: Tensor, mass: Tensor, k: int) -> Tensor:
 def _companded(values: Tensor, mass: Tensor, count: int) -> Tensor:
     """Points as dense as the cube root of the data's density, as optimal centroids are."""
     n = values.shape[1]
-    marks = torch.linspace(0, 1, count // 2, dtype=values.dtype, device=values.device)
+    marks = torch.linspace(0, 1, count // 2, dtype=values.dtype)
     # Half of the marks are even in rank, and half in value, so that thin tails are resolved too.
     by_value = torch.searchsorted(values, values[:, :1] + marks * (values[:, -1:] - values[:, :1]))
     by_rank = (marks * (n - 1)).long().expand_as(by_value)
@@ -64,7 +66,7 @@ def _companded(values: Tensor, mass: Tensor, count: int) -> Tensor:
     points = values.gather(1, index)
     share = (mass.gather(1, index).diff(dim=1) * points.diff(dim=1) ** 2) ** (1 / 3)
     reached = functional.pad(share.cumsum(dim=1), (1, 0))
-    wanted = (torch.arange(count, device=values.device) + 0.5) / count * reached[:, -1:]
+    wanted = (torch.arange(count) + 0.5) / count * reached[:, -1:]
     at = (torch.searchsorted(reached, wanted) - 1).clamp(0, share.shape[1] - 1)
     part = ((wanted - reached.gather(1, at)) / share.gather(1, at)).nan_to_num()
     return points.gather(1, at).lerp(points.gather(1, at + 1), part)
@@ -97,7 +99,7 @@ def _best_runs(values: Tensor, mass: Tensor, moment: Tensor, cuts: Tensor, k: in
 
 
 def _lloyd(values: Tensor, mass: Tensor, moment: Tensor, centroids: Tensor) -> Tensor:
-    ends = torch.zeros(len(values), centroids.shape[1] + 1, dtype=torch.int64, device=values.device)
+    ends = torch.zeros(len(values), centroids.shape[1] + 1, dtype=torch.int64)
     ends[:, -1] = values.shape[1]
     for step in range(_MAX_STEPS):
         inner = torch.searchsorted(values, (centroids[:, 1:] + centroids[:, :-1]) / 2)

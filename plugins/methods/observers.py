@@ -74,7 +74,7 @@ def _least_error_bounds(x: Tensor, bounds: Tensor) -> Tensor:
     low, high = bounds.tolist()
     if not 0 < high - low < float("inf"):
         return bounds
-    counts = torch.histc(x.float(), _BINS, low, high)
+    counts = torch.histc(x.float().cpu(), _BINS, low, high).to(x.device)
     centres = low + (torch.arange(_BINS, device=x.device) + 0.5) * ((high - low) / _BINS)
     candidates = torch.linspace(1, 0.05, 39, device=x.device)[:, None] * bounds
     clipping = (centres - centres.clamp(candidates[:, :1], candidates[:, 1:])).square()

@@ -39,7 +39,7 @@ class Palettize(Codec):
     def side_bytes(self, layer: Layer) -> int:
         tables = self._tables(layer)
         scales = layer.rows if self.channel_scale or (self.int8_table and tables > 1) else 0
-        return tables * 2**self.bits * (1 if self.int8_table else 2) + 2 * scales
+        return (tables << self.bits) * (1 if self.int8_table else 2) + 2 * scales
 
     def allocate(self, layer: Layer) -> dict[str, Tensor]:
         state = {"table": torch.zeros(self._tables(layer), 2**self.bits)}

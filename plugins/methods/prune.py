@@ -116,7 +116,9 @@ class Prune(Pruner):
         self, matrix: Tensor, sparsity: float, layer: Layer, evidence: Evidence
     ) -> tuple[Tensor, Tensor]:
         if self.algorithm == "sparsegpt" and evidence.hessian is not None:
-            return self._sparsegpt(matrix, sparsity, evidence.hessian)
+            if "sparsegpt" not in evidence.memo:
+                evidence.memo["sparsegpt"] = compensation.inverse_factor(evidence.hessian)
+            return self._sparsegpt(matrix, sparsity, evidence.memo["sparsegpt"])
         return matrix, self.mask(matrix, sparsity, layer)
 
     def _unit_shape(self, layer: Layer) -> tuple[int, int]:
@@ -134,15 +136,14 @@ class Prune(Pruner):
 
         def sums(values: Tensor) -> Tensor:
             padded = functional.pad(values, (0, -layer.columns % width, 0, -layer.rows % height))
-            return padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).sum(dim=(1, 3))
+            return padded.reshape(len(padded) // height, height, -1, width).sum(dim=(1, 3))
 
         sizes = sums(torch.ones_like(matrix, dtype=torch.uint8))
         return (sums(matrix.square()) / sizes).sqrt(), sizes
 
-    def _sparsegpt(self, matrix: Tensor, sparsity: float, hessian: Tensor) -> tuple[Tensor, Tensor]:
+    def _sparsegpt(self, matrix: Tensor, sparsity: float, factor: Tensor) -> tuple[Tensor, Tensor]:
         """Chooses among a few columns at a time, once the earlier ones have been made up for."""
         rows, columns = matrix.shape
-        factor = compensation.inverse_factor(hessian)
         cost = factor.diagonal(dim1=1, dim2=2).repeat_interleave(rows // len(factor), dim=0).T
         width = self.m if self.pattern == "n_m" else compensation.BLOCK
         keep_CR = torch.ones(columns, rows, dtype=torch.bool, device=matrix.device)
@@ -170,7 +171,7 @@ def _smallest(scores: Tensor, sizes: Tensor, sparsity: float) -> Tensor:
         return torch.zeros_like(scores, dtype=torch.bool)
     if total == len(scores):
         # Selecting is several times faster and smaller than sorting.
-        limit = scores.kthvalue(count).values
+        limit = scores.cpu().kthvalue(count).values.item()
         chosen = scores < limit
         ties = (scores == limit).nonzero()[: count - int(chosen.count_nonzero()), 0]
         return chosen.index_fill_(0, ties, True)

@@ -112,7 +112,7 @@ class Quantize(Codec):
     def fit(self, matrix: Tensor, state: State, evidence: Evidence) -> Tensor:
         self._observe(matrix, state, 1.0)
         if self.algorithm == "gptq" and evidence.hessian is not None:
-            return self._gptq(matrix, state, evidence.hessian)
+            return self._gptq(matrix, state, evidence.hessian, evidence.memo)
         return matrix
 
     def update(self, matrix: Tensor, state: State) -> None:
@@ -199,10 +199,14 @@ class Quantize(Codec):
         low *= best
         high *= best
 
-    def _gptq(self, matrix: Tensor, state: State, hessian: Tensor) -> Tensor:
+    def _gptq(
+        self, matrix: Tensor, state: State, hessian: Tensor, memo: dict[str, Tensor]
+    ) -> Tensor:
         """The grid is fixed first, so that the columns with the largest inputs can go first."""
         order = hessian.diagonal(dim1=1, dim2=2).sum(dim=0).argsort(descending=True, stable=True)
-        factor = compensation.inverse_factor(hessian[:, order[:, None], order])
+        if "gptq" not in memo:
+            memo["gptq"] = compensation.inverse_factor(hessian[:, order[:, None], order])
+        factor = memo["gptq"]
         scale, zero_point = self._state_grid(state)
         scales = scale.T.contiguous()
         lowest = -zero_point.expand_as(scale).T.contiguous()

@@ -110,7 +110,9 @@ def compressed_weights(model: nn.Module) -> Iterator[CompressedWeight]:
         if last_use[stack] > index:
             held[stack] = packed
         transform = transform_of(module)
-        yield CompressedWeight(name, module, parameter, packed, transform and transform.fixed)
+        yield CompressedWeight(
+            name, module, parameter, packed, transform.fixed if transform else None
+        )
 
 
 def release(module: nn.Module, parameter: str, source: Callable[[], PackedWeight]) -> None:

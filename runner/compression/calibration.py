@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from ..errors import UserError
 from ..progress import track
 from .attach import Attached
-from .inputs import Inputs, arguments, call, main_output
+from .inputs import Inputs, arguments, main_output
 from .methods import Evidence
 from .packed import to_matrix
 from .shadow import input_keyword, transform_of
@@ -82,15 +82,20 @@ class Calibration:
             raise UserError("calibration: there are no batches in it. Pass at least one.")
 
     def _call(self, batch: Inputs) -> Any:
-        args, kwargs = arguments(batch)
-        try:
-            inspect.signature(self._model.forward).bind(*args, **kwargs)
-        except TypeError as error:
-            raise UserError(
-                f"calibration: a batch does not fit the model's forward ({error}). Batches are "
-                "inputs only; drop the labels, as in (x for x, y in loader)."
-            ) from error
-        return call(self._model, batch)
+        """A pair that `forward` can't take is taken for inputs and labels, as from a loader."""
+        labelled = isinstance(batch, tuple | list) and len(batch) == 2
+        for inputs in (batch, batch[0]) if labelled else (batch,):  # type: ignore[index]
+            args, kwargs = arguments(inputs)
+            try:
+                inspect.signature(self._model.forward).bind(*args, **kwargs)
+            except TypeError as error:
+                misfit = str(error)
+            else:
+                return self._model(*args, **kwargs)
+        raise UserError(
+            f"calibration: a batch does not fit the model's forward ({misfit}). Give a tensor, "
+            "a tuple of its arguments, or a dict of its keyword arguments."
+        )
 
     @contextmanager
     def _watching(

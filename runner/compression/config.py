@@ -1,8 +1,8 @@
 """Per-module optimization configs."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Annotated, Any, Self, TypeVar
+from pathlib import Path
+from typing import IO, Annotated, Any, Self, TypeVar, cast
 
 import attrs
 from torch import nn
@@ -15,7 +15,7 @@ from . import rules
 from .methods import Codec, Method, Pruner
 
 T = TypeVar("T")
-Source = str | os.PathLike[str] | IO[str] | IO[bytes]
+Source = str | Path | IO[str] | IO[bytes]
 _SECTIONS = ("global_config", "module_type_configs", "module_name_configs", "finetune")
 
 
@@ -115,8 +115,7 @@ def _method(name: str, settings: object, path: str) -> Method:
             f"{path}: {cls.__name__} must subclass runner.Codec or runner.Pruner, "
             "and be decorated with @attrs.frozen."
         )
-    method: Method = structure(settings, cls, path)
-    return method
+    return cast(Method, structure(settings, cls, path))
 
 
 def _rule(data: object, path: str) -> Rule:

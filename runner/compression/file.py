@@ -20,7 +20,7 @@ from .layers import layers_of
 from .manifest import Manifest, ModuleRecord
 from .packed import PackedWeight
 from .report import ModuleReport, Verdict, set_verdict, verdict_of
-from .shadow import latent, stacks_of
+from .shadow import latent, stacks_of, uncompiled
 from .storage import WeightRecord, decode_weight, encode_weight
 from .streams import DamagedError
 
@@ -31,10 +31,6 @@ _LISTED = 8
 
 def _key(module: str, name: str) -> str:
     return f"{module}.{name}" if module else name
-
-
-def _uncompiled(model: nn.Module) -> nn.Module:
-    return model._modules.get("_orig_mod") or model
 
 
 def _state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -55,7 +51,7 @@ def _state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 def save(model: nn.Module, path: FilePath, *, metadata: Mapping[str, Any] | None = None) -> None:
     """Write a compressed or float model, atomically. The same model gives the same bytes."""
-    model = _uncompiled(model)
+    model = uncompiled(model)
     state, ties = _state(model)
     weights: dict[str, WeightRecord] = {}
     inputs = {}
@@ -87,7 +83,7 @@ def save(model: nn.Module, path: FilePath, *, metadata: Mapping[str, Any] | None
 
 def load(path: FilePath, model: M) -> M:
     """Fill a float instance of the saved model's class, and return it. No code in the file runs."""
-    path, target = Path(path), _uncompiled(model)
+    path, target = Path(path), uncompiled(model)
     manifest, tensors = container.read(path)
     if any(stacks_of(module) for module in target.modules()):
         raise UserError(f"{path}: the model is already compressed. Load into a fresh instance.")
@@ -187,7 +183,7 @@ def stored_bytes(packed: PackedWeight) -> int:
 
 def float_bytes(model: nn.Module) -> int:
     """The size of the float model as plain safetensors, with tied tensors once."""
-    state, _ = _state(_uncompiled(model))
+    state, _ = _state(uncompiled(model))
     header, offset = {}, 0
     for key, tensor in sorted(state.items(), key=lambda item: (-item[1].element_size(), item[0])):
         # All of safetensors' type names have three letters, but for these.

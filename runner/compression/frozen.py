@@ -24,7 +24,7 @@ class FrozenWeight(nn.Module):
     def _fill(self, packed: PackedWeight, parameter: nn.Parameter) -> None:
         with torch.no_grad():
             parameter.data.copy_(packed.dequantize())
-        self._stamp = _stamp(parameter)
+        self._stamp: tuple[int, int] | None = _stamp(parameter)
         self._moved = False
 
     @property
@@ -56,10 +56,11 @@ class FrozenWeight(nn.Module):
         if torch.compiler.is_compiling():
             moved = self._moved or self.training
         else:
-            # Comparing values is slow, so a counter of in-place changes says when to.
-            if _stamp(parameter) != self._stamp or (self.training and torch.is_grad_enabled()):
+            # Comparing values is slow, so a counter of in-place changes says when to. Fused
+            # optimizers do not count theirs, so a read in training is never trusted later.
+            if _stamp(parameter) != self._stamp:
                 self._moved = not torch.equal(self._placed(parameter).dequantize(), parameter)
-                self._stamp = _stamp(parameter)
+            self._stamp = None if self.training and torch.is_grad_enabled() else _stamp(parameter)
             moved = self._moved
         if not moved:
             return parameter

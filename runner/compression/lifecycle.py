@@ -16,6 +16,7 @@ from .convert import apply_current_mode
 from .inputs import Inputs
 from .methods import Evidence
 from .plan import make_plan
+from .shadow import uncompiled
 from .stack import due_sparsities
 
 __all__ = ["attach", "calibrate", "compress", "finalize", "set_step"]
@@ -36,12 +37,22 @@ def compress(
     """Compress `model` in place, without training, and return it.
 
     Args:
-        calibration: batches of inputs, without labels: tensors, tuples of arguments, or dicts
-            of keyword arguments. A list or a loader may be read several times.
+        calibration: batches of inputs: tensors, tuples of arguments, or dicts of keyword
+            arguments. A list or a loader may be read several times.
         loss: a scalar from the model's outputs, for methods that weigh by sensitivity.
     """
     if not isinstance(config, OptimizationConfig):
         config = OptimizationConfig.from_dict(config)
+    _compress(uncompiled(model), config, calibration, loss)
+    return model
+
+
+def _compress(
+    model: nn.Module,
+    config: OptimizationConfig,
+    calibration: Iterable[Inputs] | None,
+    loss: Loss | None,
+) -> None:
     plan = make_plan(model, config, has_calibration=calibration is not None)
     if config.finetune.epochs or config.finetune.from_start:
         log.warning("compress does not train, so finetune is ignored. Use OptimizationCallback.")
@@ -64,7 +75,6 @@ def compress(
         raise
     finalize(model)
     apply_current_mode(model)
-    return model
 
 
 def calibrate(

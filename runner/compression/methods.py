@@ -26,10 +26,12 @@ class Evidence:
         hessian: [groups, columns, columns], the sum of `x xT` over the layer's inputs. Each
             group of a convolution serves an equal share of the rows.
         sensitivity: [rows, columns], the summed squares of the weight's gradients.
+        memo: what methods derive from these, kept for a search that fits many settings.
     """
 
     hessian: Tensor | None = None
     sensitivity: Tensor | None = None
+    memo: dict[str, Tensor] = attrs.field(factory=dict)
 
 
 class State(nn.Module):

@@ -1,6 +1,6 @@
 """The one portable form that every method encodes to, and every file, exporter and kernel reads."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 import torch
@@ -80,8 +80,7 @@ class PackedWeight:
             if self.zero_point is not None:
                 matrix -= per_column(self.zero_point, self.group_size, matrix.shape[1])
         if self.scale is not None:
-            scale = per_column(self.scale, self.group_size, matrix.shape[1])
-            matrix = matrix * scale if self.codes is None else matrix.mul_(scale)
+            matrix *= per_column(self.scale, self.group_size, matrix.shape[1])
         return matrix if self.mask is None else matrix.masked_fill(~self.mask, 0.0)
 
     def dequantize(self) -> Tensor:
@@ -130,8 +129,10 @@ class PackedWeight:
         held = self.values if self.codes is None else self.codes
         if held is None or held.shape != (rows, columns):
             return f"it needs codes or values of shape [{rows}, {columns}]"
-        if not 1 <= self.bits <= (32 if self.codes is None else 8):
-            return f"{self.bits} bits are out of range"
+        if self.bits not in (range(9, 33) if self.codes is None else range(1, 9)):
+            return f"{self.bits} bits are out of range: codes have 1 to 8, and values more"
+        if self.codes is None and any(p is not None for p in (self.table, self.scale)):
+            return "values take no table and no scale"
         if any(size is not None and size < 1 for size in (self.table_rows, self.group_size)):
             return "table_rows and group_size must be at least 1"
         for name, codes in (("codes", self.codes), ("zero_point", self.zero_point)):
@@ -148,7 +149,9 @@ class PackedWeight:
 
     def to(self, device: torch.device | str) -> "PackedWeight":
         fields = attrs.asdict(self, recurse=False)
-        moved = {name: part.to(device) for name, part in fields.items() if isinstance(part, Tensor)}
+        moved: dict[str, Any] = {
+            name: part.to(device) for name, part in fields.items() if isinstance(part, Tensor)
+        }
         return PackedWeight(**(fields | moved))
 
     def _row_tables(self) -> Tensor:

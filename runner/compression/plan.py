@@ -52,7 +52,6 @@ class Plan:
     modules: tuple[ModuleReport, ...]
     bytes: int
     targets: tuple[Target, ...]
-    needs_calibration: bool
 
 
 @attrs.define
@@ -76,31 +75,25 @@ def make_plan(model: nn.Module, config: OptimizationConfig, *, has_calibration: 
             if parameter is not None:
                 users[id(parameter)].append((entry, name))
     targets = [target for tied in users.values() if (target := _target(tied, problems))]
-    paths = {entry.name: entry.match for entry in entries}
-    hungry = [
-        f"{match.path}.{name}"
-        for target in targets
-        for match in [paths[target.sites[0].module]]
-        for name, method in _methods(match, target).items()
-        if method.needs()
-        - ({"inputs"} if all(s.layer.hidden_input for s in target.sites) else {*()})
-    ]
     if not has_calibration:
-        problems += [
-            f"{path}: these settings need calibration data, and there is none. Pass "
-            "calibration=batches, or choose settings that work from the weights alone."
-            for path in hungry
-        ]
+        matches = {entry.name: entry.match for entry in entries}
+        for target in targets:
+            problems.extend(_uncalibrated(matches[target.sites[0].module], target))
     refuse(problems)
     modules = tuple(_reports(entries, targets))
-    return Plan(modules, _file_bytes(model, modules, targets), tuple(targets), bool(hungry))
+    return Plan(modules, _file_bytes(model, modules, targets), tuple(targets))
 
 
-def _methods(match: rules.Match[Rule], target: Target) -> dict[str, Method]:
-    """A target's methods under their names in the rule."""
+def _uncalibrated(match: rules.Match[Rule], target: Target) -> Iterator[str]:
     assert match.config is not None
-    methods = [method for method in (target.pruner, target.codec) if method]
-    return dict(zip(match.config.methods, methods, strict=True))
+    unused = {"inputs"} if all(site.layer.hidden_input for site in target.sites) else set()
+    methods = filter(None, (target.pruner, target.codec))
+    for name, method in zip(match.config.methods, methods, strict=True):
+        if method.needs() - unused:
+            yield (
+                f"{match.path}.{name}: these settings need calibration data, and there is none. "
+                "Pass calibration=batches, or choose settings that work from the weights alone."
+            )
 
 
 def _model_problems(model: nn.Module) -> Iterator[str]:

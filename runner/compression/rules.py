@@ -43,18 +43,17 @@ def flatten(
         for key, child in node.items():
             if key in methods:
                 continue
-            if _leads_to_rule(child, methods):
+            # Two levels without a method are a path with a misspelt one further down.
+            deeper = isinstance(child, Mapping) and any(
+                isinstance(v, Mapping) for v in child.values()
+            )
+            if deeper or _leads_to_rule(child, methods):
                 yield from walk((*keys, str(key)), child)
             else:
                 at = ".".join((path, *keys, str(key)))
-                if isinstance(child, Mapping) and any(
-                    isinstance(value, Mapping) for value in child.values()
-                ):
-                    yield from walk((*keys, str(key)), child)
-                else:
-                    problems.append(f"{at}: unknown method.{suggest(key, methods)}")
+                problems.append(f"{at}: unknown method.{suggest(key, methods)}")
 
-    found = []
+    found: list[tuple[tuple[str, ...], Any]] = []
     for key, node in tree.items():
         if isinstance(key, str | int) and not isinstance(key, bool):
             found.extend(walk((str(key),), node))

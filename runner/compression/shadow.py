@@ -21,7 +21,7 @@ class _Shadow(nn.Module):
     _original: type[nn.Module]
     _shadowed: tuple[str, ...]
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
         return _blank, (self._original, self._shadowed), self.__getstate__()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -57,18 +57,23 @@ def _weight_property(name: str) -> property:
 
 
 @cache
-def _subclass(cls: type[nn.Module], names: tuple[str, ...]) -> type[nn.Module]:
+def _subclass(cls: Any, names: tuple[str, ...]) -> type[nn.Module]:
     base = _ShadowConvolution if issubclass(cls, nn.Conv1d | nn.Conv2d | nn.Conv3d) else _Shadow
     members = {"_original": cls, "_shadowed": names, "__module__": cls.__module__}
     return type(cls.__name__, (base, cls), members | {n: _weight_property(n) for n in names})
 
 
-def _blank(cls: type[nn.Module], names: tuple[str, ...]) -> nn.Module:
+def _blank(cls: Any, names: tuple[str, ...]) -> nn.Module:
     return object.__new__(_subclass(cls, names))
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
     return module._original if isinstance(module, _Shadow) else type(module)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The model inside a `torch.compile` wrapper, whose prefix is no part of any name."""
+    return model._modules.get("_orig_mod") or model
 
 
 def stacks_of(module: nn.Module) -> dict[str, Any]:
@@ -88,7 +93,8 @@ def set_stack(module: nn.Module, name: str, stack: nn.Module) -> None:
     """Let `stack.weight(parameter)` answer for a parameter of the module."""
     names = tuple(dict.fromkeys((*stacks_of(module), name)))
     module.add_module(name + STACK, stack.train(module.training))
-    module.__class__ = _subclass(original_class(module), names)
+    cls: Any = original_class(module)
+    module.__class__ = _subclass(cls, names)
 
 
 def transform_of(module: nn.Module) -> InputTransform | None:

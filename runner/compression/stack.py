@@ -27,7 +27,7 @@ class Stack(State):
         # A list, because the transforms are children of their modules, not of this.
         self.transforms: list[InputTransform] = []
         self.progress = _UNFITTED
-        # The bits of `progress`: an integer buffer survives `model.half()` and weight averaging.
+        # The bits of `progress`: an integer buffer survives `model.half()`.
         self.register_buffer("clock", _bits(_UNFITTED))
         mask = torch.ones(layer.rows, layer.columns, dtype=torch.bool) if pruner else None
         self.register_buffer("mask", mask)
@@ -125,7 +125,7 @@ class Stack(State):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._set_progress(self.clock.view(torch.float64).item())
+        self._set_progress(self.clock.cpu().view(torch.float64).item())
 
     def extra_repr(self) -> str:
         return ", ".join(repr(method) for method in (self.pruner, self.codec) if method)

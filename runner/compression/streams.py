@@ -96,7 +96,7 @@ def encode(symbols: Symbols, bits: int) -> bytes:
         coder, model = stream.stack.AnsCoder(), _model(histogram)
         for chunk in reversed(_chunks(symbols)):
             coder.encode_reverse(chunk.astype(np.int32) - first, model)
-        coded = bytes([first, last]) + histogram.tobytes() + words(coder)
+        coded: bytes = bytes([first, last]) + histogram.tobytes() + words(coder)
         if len(coded) < packed_size:
             return bytes([_CODED]) + coded
     return bytes([_PACKED]) + pack_bits(symbols, bits)

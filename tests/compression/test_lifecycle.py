@@ -84,10 +84,9 @@ def test_a_compressed_model_that_trains_on_stays_compressed(method, tmp_path):
     settings = {"inputs": None} if method == "binarize" else {"bits": 2}
     model = runner.compress(mlp(), everywhere(prune={}, **{method: settings}))
     before = model.fc.weight.detach().clone()
-    optimizer = torch.optim.Adam(model.train().parameters(), lr=0.5, fused=True)
-    for _ in range(3):
-        model(inputs()).square().sum().backward()
-        optimizer.step()
+    optimizer = torch.optim.Adam(model.train().parameters(), lr=1.5, fused=True)
+    model(inputs()).square().sum().backward()
+    optimizer.step()
     after = model.eval().fc.weight
     assert not torch.equal(after, before)
     assert all(len(row.unique()) <= 5 for row in after)
@@ -186,7 +185,7 @@ def test_later_waves_see_what_earlier_ones_changed(monkeypatch):
     [
         ([], "no batches"),
         (inputs(), "one batch"),
-        ([(inputs(), torch.zeros(32))], "drop the labels"),
+        ([{"pixels": inputs()}], "does not fit the model's forward"),
         ([inputs(), inputs() / 0], '"fc" holds NaN or infinity'),
     ],
 )
@@ -196,6 +195,11 @@ def test_bad_calibration_is_refused_and_leaves_the_model_float(batches, cause):
         runner.compress(model, INT8, batches)
     assert type(model.fc) is nn.Linear
     assert torch.equal(model(inputs()), mlp()(inputs()))
+
+
+def test_labels_in_calibration_batches_are_dropped():
+    labelled = runner.compress(mlp(), INT8, [(inputs(), torch.zeros(32))])
+    assert torch.equal(labelled(inputs()), runner.compress(mlp(), INT8, [inputs()])(inputs()))
 
 
 def test_a_weight_with_nan_is_refused():

@@ -62,6 +62,7 @@ def test_a_broad_rule_falls_back_aloud():
     assert "algorithm: round" in plan["up2d"].note
     assert "algorithm: round" in plan["head"].note
     assert plan["mix"].note is None
+    assert "at most 32768 inputs" in rows(nn.Linear(40_000, 1), GPTQ)[""].note
 
 
 def test_a_type_that_the_model_lacks_is_fine():
