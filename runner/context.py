@@ -11,7 +11,6 @@ from torch import nn
 
 from .checkpoints import start
 from .compression import file as packed_file
-from .compression.config import OptimizationConfig
 from .compression.modes import RuntimeMode, change_mode, single_mode
 from .compression.plan import Plan, make_plan
 from .config.settings import Node, Settings
@@ -21,6 +20,8 @@ from .exporting import Exporter
 from .rundir import RunDirectory
 from .schema import structure
 from .sources import DataInfo
+from .sweeps.search import config as search_config
+from .sweeps.search.units import Recipes
 from .workload import Workload, is_lightning
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class Context:
     def __init__(self, settings: Settings, run: RunDirectory, objects: Node | None = None) -> None:
         import_plugins(settings.plugins)
         self.settings, self.run, self.objects = settings, run, objects or {}
-        self.recipe = OptimizationConfig.from_dict(settings.optimization)
+        self.recipe, self.search = search_config.read(settings.optimization)
         self.mode = _runtime_mode(settings.runtime.mode)
         self.workload = Workload(settings)
 
@@ -50,9 +51,12 @@ class Context:
     def plan(self) -> Plan:
         """The data, the model, its weights and the recipe, checked against each other."""
         data, model = self.workload.data, self.workload.model(None, {})
-        plan = make_plan(model, self.recipe, has_calibration=data.train is not None)
+        recipe = Recipes(model, self.recipe).before_search() if self.search else self.recipe
+        plan = make_plan(model, recipe, has_calibration=data.train is not None)
         if not is_lightning(model):
             self.workload.try_out(model)
+        if self.search and self.settings.task == "plan":
+            self.search.announce()
         return plan
 
     @cached_property

@@ -94,11 +94,12 @@ class Runner:
             from .stages.measure import measure
             from .stages.optimize import optimize
             from .stages.train import train
+            from .sweeps.search.stage import judged
 
             checkpoint, trained = train(self._context)
             optimized = optimize(self._context, checkpoint)
             return {
-                **measure(self._context, checkpoint),
+                **judged(self._context, measure(self._context, checkpoint)),
                 "stages": {"train": trained, "optimize": optimized},
                 "trainer_builds": self.trainer_builds,
             }

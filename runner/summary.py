@@ -66,6 +66,8 @@ def show_result(result: Result, directory: Path) -> None:
     _grouped("Left float", {m["name"] or m["type"]: m["skipped"] for m in modules})
     _grouped("In part", {m["name"] or m["type"]: m.get("note") for m in modules})
     _grouped(f"Not fused in {export.get('file')}", export.get("unfused", {}))
+    for line in result.get("search", {}).get("summary", ()):
+        print(line)
     for note in result["notes"]:
         print(f"Note: {note}")
     names = ["model.safetensors", export.get("file"), "result.json"]

@@ -12,6 +12,7 @@ from ..compression.lifecycle import compress, finalize
 from ..compression.modes import RuntimeMode, change_mode
 from ..config import digests
 from ..context import Context
+from ..sweeps.search import stage as search
 from ..training.fit import Fit, recipe_model
 from .train import Outcome, carry_out
 
@@ -19,9 +20,30 @@ log = logging.getLogger(__name__)
 
 
 def optimize(context: Context, baseline: Saved | None) -> Outcome:
-    run, recipe = context.run, context.recipe
+    run = context.run
     if run.packed_is_whole():
         return "reused"
+    if context.search:
+        outcome = _searched(context, baseline)
+    else:
+        outcome = _pack(context, context.recipe, baseline)
+    run.update(packed=digests.of_file(run.packed))
+    return outcome
+
+
+def _searched(context: Context, baseline: Saved | None) -> Outcome:
+    outcome: Outcome = "resumed" if search.folder_of(context).exists() else "ran"
+    finetune = context.recipe.finetune
+    with search.searched(context, baseline) as found:
+        if finetuned := bool(finetune.epochs or finetune.from_start):
+            recipe = OptimizationConfig.from_dict(found.recipe.as_dict())
+            recipe.finetune = finetune
+            _pack(context, recipe, baseline)
+        search.keep(context, found, finetuned=finetuned)
+    return outcome
+
+
+def _pack(context: Context, recipe: OptimizationConfig, baseline: Saved | None) -> Outcome:
     outcome: Outcome = "ran"
     if recipe.finetune.epochs or recipe.finetune.from_start:
         model, outcome = _finetuned(context, recipe, baseline)
@@ -30,8 +52,7 @@ def optimize(context: Context, baseline: Saved | None) -> Outcome:
         with change_mode(RuntimeMode.DEFAULT):
             model = context.workload.model(baseline, {})
             compress(model.eval(), recipe, context.workload.calibration())
-    save(model, run.packed, metadata=context.metadata())
-    run.update(packed=digests.of_file(run.packed))
+    save(model, context.run.packed, metadata=context.metadata())
     return outcome
 
 

@@ -12,6 +12,7 @@ from ..compression.config import OptimizationConfig
 from ..context import Context
 from ..errors import UserError
 from ..sweeps.baselines import shared_training
+from ..sweeps.search import stage as search
 from ..training import distributed, optimizers
 from ..training import fit as fitting
 from ..workload import is_lightning
@@ -26,6 +27,8 @@ def check(context: Context) -> None:
     context.trainers.processes()
     log.debug("The score is %s", context.score)
     model = workload.blank()
+    if context.search:
+        search.check(context, model)
     for stage in settings.pretrain:
         workload.blank(stage.model)
     finetune = context.recipe.finetune

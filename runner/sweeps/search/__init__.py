@@ -1,0 +1,1 @@
+"""`optimization=auto`: finding the per-module recipe for a budget. `stage.py` has the steps."""

@@ -1,0 +1,74 @@
+"""Measurements on disk, shared by all searches on one float model."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from torch import nn
+
+from ...config import digests
+from ...config import fingerprint as fp
+from ...config.settings import Settings
+from ...durable import write_text
+
+log = logging.getLogger(__name__)
+# Part of every key: raise it when a measurement changes its meaning.
+FORMAT = 1
+
+
+class Store:
+    """One small file for each measurement, so that a kill loses only the one under way."""
+
+    def __init__(self, settings: Settings, model: nn.Module) -> None:
+        # The weights are hashed too: a rewound or extended training has the same config.
+        basis = fp.without(fp.identity(settings), ("optimization", *fp.MEASURING))
+        key = fp.fingerprint({**basis, "float": _digest(model), "format": FORMAT})
+        self._folder = Path(settings.output_root, ".searches", key)
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    def _path(self, key: object) -> Path:
+        return self._folder / f"{digests.of_value(key)[:24]}.json"
+
+    def get(self, key: object) -> Any:
+        """None if it is missing or damaged."""
+        try:
+            return json.loads(self._path(key).read_text(encoding="utf-8"))
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def put(self, key: object, value: object) -> None:
+        write_text(self._path(key), json.dumps(value))
+
+    def once(self, key: object, measure: Callable[[], object]) -> Any:
+        """The stored value; else measure it, while other jobs that want it wait."""
+        with self.locked(key):
+            if self.get(key) is None:
+                self.put(key, measure())
+            return self.get(key)
+
+    @contextmanager
+    def locked(self, key: object) -> Iterator[None]:
+        lock = FileLock(self._path(key).with_suffix(".lock"))
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            log.info("Waiting for the job that makes the same measurement")
+            lock.acquire(poll_interval=0.2)
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def _digest(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in (*model.parameters(), *model.buffers()):
+        flat = tensor.detach().cpu().to_dense().contiguous().reshape(-1)
+        digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
