@@ -1,5 +1,6 @@
 """The keys that turn an optimization config into a search."""
 
+import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,7 @@ from ...compression.config import ModuleOptimizationConfig, OptimizationConfig
 from ...errors import UserError, refuse, suggest
 from ...schema import Positive, Range, structure
 
+log = logging.getLogger(__name__)
 Goal = Literal["size", "latency"]
 # Without a budget, the score may lose this share of itself.
 _DEFAULT_SHARE = 0.01
@@ -44,11 +46,12 @@ class Search:
             raise UserError(f"{at}: there is nothing to choose from. List some module configs.")
         return [rule for rule in rules if rule.methods]
 
-    def outlook(self) -> str:
+    def announce(self) -> None:
         """What `task=plan` can say before anything is trained."""
-        return (
-            "That is before the search, which needs the trained model. It will choose among "
-            f"{len(self.rules)} candidates for each module that no rule covers."
+        log.info(
+            "This plan shows your own rules only. Once the model is trained, the search chooses "
+            "among %d candidates for each layer that no rule covers.",
+            len(self.rules),
         )
 
     def allowed_drop(self, score: float) -> float | None:

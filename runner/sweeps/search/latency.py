@@ -96,7 +96,7 @@ def _time(module: nn.Module, inputs: Inputs, mode: RuntimeMode, threads: int) ->
 def _ratio(
     module: nn.Module, rule: dict[str, Any], inputs: Inputs, mode: RuntimeMode, threads: int
 ) -> float:
-    """The time under `rule` over that in float, from one race, so that the machine's load cancels."""
+    """The time under `rule` over that in float, from one race, so that other load cancels."""
     ours = copy.deepcopy(module)
     recipe = OptimizationConfig(
         module_name_configs={name: None for name, _ in ours.named_children()}

@@ -79,7 +79,7 @@ def write_recipe(folder: Path, recipe: OptimizationConfig, budget: Budget) -> No
         flow = yaml.safe_dump({key: value}, default_flow_style=True, sort_keys=False, width=10**6)
         return flow.strip()[1:-1]
 
-    text = f"# Found by optimization=auto for a budget of {budget}.\n"
+    text = f"# Found by optimization=auto within its budget: {budget}.\n"
     text += "# Use it with: --config-dir RUN optimization=recipe\n"
     for section, content in recipe.as_dict().items():
         if content:
@@ -104,7 +104,7 @@ def judged(result: Result, folder: Path) -> Result:
     noise = "" if record["noise"] is None else f" (standard error {record['noise']:.2g})"
     summary = [
         f"The search chose: {_kinds(record['modules'])}.",
-        f"The budget of {budget} {'is NOT met' if breaches else 'holds'}: validation {metric} "
+        f"The budget ({budget}) {'is NOT met' if breaches else 'holds'}: validation {metric} "
         f"goes from {before:.4f} to {after:.4f}{noise}, in {size(packed['bytes'])}.",
         f"Recipe: {folder / RECIPE}",
     ]

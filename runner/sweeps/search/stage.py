@@ -110,7 +110,7 @@ def _search(context: Context, baseline: Saved | None, scratch: Path) -> Found:
             layer_ms=table.total(choice, "layer_ms") if search.minimize == "latency" else None,
         )
 
-    log.info("Searching within %s of validation %s %.4f", budget, score.name, before)
+    log.info("The budget is %s; the float model has validation %s %.4f", budget, score.name, before)
     walk = _walk(context, search, table, attempt, before)
     recipe = _recipe(recipes, units, table, walk.chosen.choice)
     noise = trials.noise(recipe) if walk.met and budget.max_drop is not None else None
