@@ -25,7 +25,7 @@ class BuildKernels(build_ext):
 setup(
     cmdclass={"build_ext": BuildKernels},
     ext_modules=[
-        # A plain C library that ctypes loads, so the build needs neither torch nor Python's headers.
+        # A plain C library that ctypes loads, so it needs neither torch nor Python's headers.
         Extension(
             "runner_plugins.kernels._native",
             sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),

@@ -101,13 +101,20 @@ class Int8(Kernel):
         small = bool(((levels >= -64) & (levels <= 64)).all())
         self.split = not small and not _probe(255, bool(self.spatial))
         self.zeros = torch.zeros(len(levels), dtype=torch.int64)
+        # Reading back a grouped 3-D weight overruns the heap in torch 2.13, so its kin keep a copy.
+        risky = self.spatial == 3 or (self.spatial and self.geometry[3] > 1)
+        self._levels = levels if risky else None
         if self.spatial:
             grid = self.input.scale, self.input.zero_point
-            self.weight = ops.qconv_prepack(levels, self.scale, *grid, *self.geometry, None)
+            self.weight = ops.qconv_prepack(
+                levels.contiguous(), self.scale, *grid, *self.geometry, None
+            )
         else:
             self.weight = ops.qlinear_prepack(levels.contiguous(), None)
 
     def _dense(self) -> Tensor:
+        if self._levels is not None:
+            return self._levels
         dense: Tensor = self.weight.to_dense()
         return dense.reshape(self.shape) if self.spatial else dense.t()
 

@@ -13,7 +13,7 @@ def pad_to(values: Tensor, multiple: int, fill: float = 0) -> Tensor:
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
-    """uint8 [..., n] to [..., ceil(n * bits / 8)], the first code lowest. `bits` is 1, 2, 4 or 8."""
+    """uint8 [..., n] to [..., ceil(n * bits / 8)], the first code lowest. `bits` divides 8."""
     slots = pad_to(codes.to(torch.uint8), 8 // bits).unflatten(-1, (-1, 8 // bits))
     packed = slots[..., 0].clone(memory_format=torch.contiguous_format)
     for slot in range(1, 8 // bits):

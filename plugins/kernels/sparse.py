@@ -35,7 +35,9 @@ class Sparse(Kernel):
         self.outputs, self.columns = mask.shape
         rows, columns = mask.nonzero(as_tuple=True)
         self.starts = torch.searchsorted(rows.contiguous(), torch.arange(self.outputs + 1))
-        self.indices = columns.to(torch.uint16).contiguous()
+        self.indices = (
+            columns.short().contiguous()
+        )  # C reads them unsigned; uint16 can't be pickled
         self.values = packed.matrix()[rows, columns]
         self.bias = bias_of(layer)
         self._field = "values" if packed.codes is None else "codes"
@@ -45,7 +47,7 @@ class Sparse(Kernel):
         self._rest = attrs.evolve(packed, codes=None, values=None, mask=None)
 
     def packed(self) -> PackedWeight:
-        where = torch.repeat_interleave(self.starts.diff()), self.indices.long()
+        where = torch.repeat_interleave(self.starts.diff()), self.indices.long() % _MAX_COLUMNS
         mask = torch.zeros(self.outputs, self.columns, dtype=torch.bool)
         mask[where] = True
         dense = self._kept.new_zeros(mask.shape).index_put_(where, self._kept)

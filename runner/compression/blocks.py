@@ -21,7 +21,7 @@ def adapt_blocks(module: nn.Module, mode: RuntimeMode, inside_sequence: bool = F
     if isinstance(module, nn.TransformerEncoderLayer):
         _adapt_encoder_layer(module, mode)
     elif sequence and not inside_sequence and any(map(_fusing_kernels, _walk(module))):
-        install(module, Runtime(mode), FusedSequence(module, mode).forward)
+        install(module, Runtime(), FusedSequence(module, mode).forward)
     for child in module.children():
         if runtime_of(child) is None:
             adapt_blocks(child, mode, sequence)
@@ -39,7 +39,7 @@ def _adapt_encoder_layer(block: nn.TransformerEncoderLayer, mode: RuntimeMode) -
         fused.training = False
         unfused.activation_relu_or_gelu = 0  # only the test for the fast path reads this
         race = Race({REFERENCE: fused.forward, "layers": unfused.forward})
-        install(block, Runtime(mode), partial(_run_encoder_layer, block, unfused, race))
+        install(block, Runtime(), partial(_run_encoder_layer, block, unfused, race))
         lost = KernelChoice(None, "no kernel was clearly faster than torch's fused encoder layer")
         for runtime in served.values():
             runtime.outer = race, {REFERENCE: lost}

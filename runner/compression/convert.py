@@ -53,7 +53,8 @@ def convert(model: M, mode: RuntimeMode | str, *, example: Inputs | None = None)
     reset(model)
     if mode == RuntimeMode.RAW:
         for module in layers:
-            install(module, Runtime(mode, reason=_RAW))
+            for stack in stacks_of(module).values():
+                stack.raw = True  # on the stack, so that it ends with the compression
     elif mode != RuntimeMode.DEFAULT:
         try:
             _serve(model.cpu() if mode == RuntimeMode.CPU else model, mode, kernels, device)
@@ -68,7 +69,7 @@ def convert(model: M, mode: RuntimeMode | str, *, example: Inputs | None = None)
 def reset(model: nn.Module) -> None:
     """Take all kernels out, and bring the float weights back."""
     for module in model.modules():
-        if runtime_of(module) and not _is_raw(module):
+        if runtime_of(module):
             for parameter in stacks_of(module):
                 restore(module, parameter)
             uninstall(module)
@@ -81,18 +82,19 @@ def apply_current_mode(model: nn.Module) -> None:
 
 
 def kernel_report(model: nn.Module) -> dict[str, KernelChoice]:
-    """Each compressed module's kernel, or why it has none; under INFERENCE_AUTO, for its first input."""
-    default = Runtime(RuntimeMode.DEFAULT, reason="default mode uses the reference implementation")
+    """Each compressed module's kernel, or why it has none. A race reports on its first input."""
+    default = Runtime(reason="default mode uses the reference implementation")
     return {
-        name: (runtime_of(module) or default).choice()
+        name: KernelChoice(None, _RAW)
+        if _is_raw(module)
+        else (runtime_of(module) or default).choice()
         for name, module in model.named_modules()
         if stacks_of(module)
     }
 
 
 def _is_raw(module: nn.Module) -> bool:
-    runtime = runtime_of(module)
-    return runtime is not None and runtime.mode == RuntimeMode.RAW
+    return any(getattr(stack, "raw", False) for stack in stacks_of(module).values())
 
 
 def _gpu(model: nn.Module) -> torch.device:
@@ -130,6 +132,7 @@ def _serve(
     device: torch.device | None,
 ) -> None:
     parents = {child: parent for parent in model.modules() for child in parent.children()}
+    kinds = {m: layers_of(m, parents.get(m)) for m in model.modules() if stacks_of(m)}
     tied: dict[nn.Module, list[CompressedWeight]] = {}
     for weight in compressed_weights(model):
         tied.setdefault(stacks_of(weight.module)[weight.parameter], []).append(weight)
@@ -141,7 +144,7 @@ def _serve(
         shared: dict[Any, Any] = {}
         built: list[dict[str, Kernel]] = []
         for weight in weights:
-            kind = layers_of(weight.module, parents.get(weight.module))[weight.parameter].kind
+            kind = kinds[weight.module][weight.parameter].kind
             layer = KernelLayer(weight.module, kind, packed, weight.input, shared)
             built.append({} if _is_raw(weight.module) else _serve_layer(layer, mode, kernels))
         if mode != RuntimeMode.INFERENCE_AUTO and all(built):
@@ -161,7 +164,7 @@ def _serve(
 def _serve_layer(
     layer: KernelLayer, mode: RuntimeMode, kernels: dict[str, type[Kernel]]
 ) -> dict[str, Kernel]:
-    runtime = Runtime(mode)
+    runtime = Runtime()
     refusals: dict[str, list[str]] = {}
     for name, cls in kernels.items():
         if why := _misfit(cls, layer, mode) or cls.refusal(layer):

@@ -1,5 +1,6 @@
 """Choosing among implementations by timing them on the inputs that they really get."""
 
+import math
 from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
@@ -13,7 +14,7 @@ Forward = Callable[..., Any]
 REFERENCE = "reference"
 # A challenger has to be this much faster, so that noise does not pick one that is not.
 _MARGIN = 0.9
-_SECONDS, _MIN_ROUNDS, _MAX_ROUNDS = 0.01, 3, 30
+_SECONDS, _MIN_ROUNDS, _MAX_ROUNDS = 0.005, 3, 30
 
 
 def winner(seconds: Mapping[str, float]) -> str:
@@ -28,17 +29,19 @@ def measure(candidates: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     for name, run in candidates.items():
         try:
             run()
-            best[name] = float("inf")
+            best[name] = math.inf
         except UserError:  # a kernel that can't take this input; the reference may
             if name == REFERENCE:
                 raise
-    start = perf_counter()
     for done in range(_MAX_ROUNDS):
-        if done >= _MIN_ROUNDS and perf_counter() - start > _SECONDS:
+        # By best times, not by the clock: a busy machine must not cut the rounds short.
+        hopeless = max(3 * min(best.values()), _SECONDS / done) if done else math.inf
+        running = [name for name in best if best[name] <= hopeless]
+        enough = done >= _MIN_ROUNDS and done * min(best.values()) > _SECONDS
+        if enough or (done > 1 and len(running) == 1):
             break
-        for name in best:
-            if done < 2 or best[name] < 3 * min(best.values()):
-                best[name] = min(best[name], _time(candidates[name]))
+        for name in running if done > 1 else best:
+            best[name] = min(best[name], _time(candidates[name]))
     return best
 
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from ..errors import UserError
 from .kernels import Kernel, KernelChoice
-from .modes import RuntimeMode
 from .packed import PackedInput
 from .race import REFERENCE, Forward, Race, winner
 from .shadow import TRANSFORM, original_class, transform_of
@@ -30,7 +29,6 @@ class Runtime:
         outer: a race of a block around the module, and what each of its winners means for it.
     """
 
-    mode: RuntimeMode
     kernels: dict[str, Kernel] = attrs.field(factory=dict)
     reason: str | None = None
     race: Race | None = None
@@ -126,8 +124,13 @@ class Reference:
         # A twin that shares the parameters, because switching the flag would not be thread-safe.
         self.twin = copy.copy(module)
         self.transform = copy.copy(transform_of(module))
-        if self.transform:
+        if self.transform and self.transform.fixed.pad_value:
             self.twin._modules = {**module._modules, TRANSFORM: self.transform}
+            return
+        # Plain attributes are read faster than a shadowed weight, which pays for the race's lookup.
+        self.twin.__class__ = original_class(module)
+        with torch.no_grad():
+            vars(self.twin).update(weight=module.weight, bias=getattr(module, "bias", None))
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Any:
         (x,) = args or kwargs.values()

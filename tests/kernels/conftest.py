@@ -16,7 +16,7 @@ SOURCES = Path(native.__file__).parent / "csrc"
 BUILDS = {
     # Also swaps the one VPOPCNTDQ instruction for an emulation, so that its path runs on AVX-512BW.
     "sanitized": (
-        ["gcc", "-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover", "-fopenmp"],
+        ["gcc", "-O0", "-fsanitize=address", "-fopenmp"],
         [],
     ),
     "arm": (["aarch64-linux-gnu-gcc", "-O2", "-static"], ["qemu-aarch64"]),

@@ -66,6 +66,7 @@ def test_linear(seed, batch, columns, outputs, transform, values):
 )
 @example(0, (2,), (nn.Conv2d, 2), (3, 4, 1), ((2, 3), 1, "same", 1), "zeros", STATIC)
 @example(0, (2,), (nn.Conv2d, 2), (3, 4, 1), ((1, 3), (2, 1), (0, 2), 1), "zeros", STATIC)
+@example(0, (2,), (nn.Conv3d, 3), (6, 6, 6), (1, 1, 1, 2), "zeros", STATIC)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_convolution(seed, batch, kind, channels, geometry, mode, transform):
     torch.manual_seed(seed)

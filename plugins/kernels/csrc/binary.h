@@ -5,7 +5,6 @@
 
 enum { BLOCK = 64 };
 typedef Floats Block[BLOCK][VECTORS];
-typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
 
 /* The vectors of a tile that hold outputs, in whole panels. */
 INLINE int tile_vectors(i64 first, i64 outputs) {
@@ -19,13 +18,12 @@ static void transpose(const float *from, float *to, i64 pixels, i64 channels, i6
         for (i64 p = 0; p < square_pixels; p += 4) {
             Four in[4];
             EACH(i, 4) in[i] = *(const Four *)(from + (p + i) * TILE + c);
-            EACH(half, 2) {
-                int i = 2 * half;
-                Four a = {in[0][i], in[1][i], in[0][i + 1], in[1][i + 1]};
-                Four b = {in[2][i], in[3][i], in[2][i + 1], in[3][i + 1]};
-                *(Four *)(to + (c + i) * plane + p) = (Four){a[0], a[1], b[0], b[1]};
-                *(Four *)(to + (c + i + 1) * plane + p) = (Four){a[2], a[3], b[2], b[3]};
+            EACH(round, 2) { /* interleaving twice transposes */
+                Four a0 = in[0], a1 = in[1], a2 = in[2], a3 = in[3];
+                in[0] = MIX(a0, a2, 0, 4, 1, 5), in[1] = MIX(a0, a2, 2, 6, 3, 7);
+                in[2] = MIX(a1, a3, 0, 4, 1, 5), in[3] = MIX(a1, a3, 2, 6, 3, 7);
             }
+            EACH(i, 4) *(Four *)(to + (c + i) * plane + p) = in[i];
         }
     }
     for (i64 c = 0; c < channels; c++)

@@ -53,29 +53,39 @@ static int pack(const void *arguments, i64 part, i64 parts) {
     return 0;
 }
 
-static int pool(const void *arguments, i64 part, i64 parts) {
-    const PoolJob *job = arguments;
+/* Pools one line of outputs, for `count` panels at once: at most the four of a 64-bit word. */
+INLINE void pool_line(const PoolJob *job, i64 line, i64 panel, int count) {
     const Window w = job->window;
-    i64 panels = ceil_div(w.channels, PANEL), lines = w.batch * w.out_height;
-    for (i64 line = share(lines, part, parts), end = share(lines, part + 1, parts); line < end;
-         line++) {
-        uint16_t *to = job->bits + line * w.out_width * panels;
-        const uint16_t *image = job->x + line / w.out_height * w.height * w.width * panels;
-        i64 top = line % w.out_height * w.stride_y - w.top;
-        for (i64 panel = 0; panel < panels; panel++) {
-            unsigned invert = job->invert[panel];
-            for (i64 p = 0; p < w.out_width; p++) {
-                unsigned any = 0;
-                for (i64 i = 0, y = top; i < w.kernel_y; i++, y += w.dilation_y) {
-                    if (y < 0 || y >= w.height) continue;
-                    for (i64 j = 0, x = p * w.stride_x - w.left; j < w.kernel_x;
-                         j++, x += w.dilation_x)
-                        if (x >= 0 && x < w.width)
-                            any |= image[(y * w.width + x) * panels + panel] ^ invert;
-                }
-                to[p * panels + panel] = any ^ invert;
+    i64 panels = ceil_div(w.channels, PANEL), top = line % w.out_height * w.stride_y - w.top;
+    const uint16_t *image = job->x + line / w.out_height * w.height * w.width * panels + panel;
+    uint16_t *to = job->bits + line * w.out_width * panels + panel;
+    uint64_t invert = 0;
+    memcpy(&invert, job->invert + panel, 2 * count);
+    for (i64 p = 0; p < w.out_width; p++) {
+        uint64_t any = 0;
+        for (i64 i = 0, y = top; i < w.kernel_y; i++, y += w.dilation_y) {
+            if (y < 0 || y >= w.height) continue;
+            for (i64 j = 0, x = p * w.stride_x - w.left; j < w.kernel_x; j++, x += w.dilation_x) {
+                if (x < 0 || x >= w.width) continue;
+                uint64_t bits = 0;
+                memcpy(&bits, image + (y * w.width + x) * panels, 2 * count);
+                any |= bits ^ invert;
             }
         }
+        any ^= invert;
+        memcpy(to + p * panels, &any, 2 * count);
+    }
+}
+
+static int pool(const void *arguments, i64 part, i64 parts) {
+    const PoolJob *job = arguments;
+    i64 panels = ceil_div(job->window.channels, PANEL);
+    i64 lines = job->window.batch * job->window.out_height;
+    for (i64 line = share(lines, part, parts), end = share(lines, part + 1, parts); line < end;
+         line++) {
+        i64 panel = 0;
+        for (; panel + 4 <= panels; panel += 4) pool_line(job, line, panel, 4);
+        for (; panel < panels; panel++) pool_line(job, line, panel, 1);
     }
     return 0;
 }

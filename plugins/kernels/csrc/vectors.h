@@ -21,6 +21,12 @@ enum { VECTORS = 4, TILE = VECTORS * LANES };
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+#ifdef __clang__
+#define MIX __builtin_shufflevector
+#else
+#define MIX(a, b, ...) __builtin_shuffle(a, b, (int __attribute__((vector_size(16)))){__VA_ARGS__})
+#endif
 
 /* Register tiles are arrays with constant bounds: inlined and unrolled, they become registers. */
 #define INLINE static inline __attribute__((always_inline))

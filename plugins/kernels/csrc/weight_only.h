@@ -47,6 +47,10 @@ INLINE Floats levels(const Codes *c, const Decoder *d, Words word, int shift, in
     return gather(c->table, d->tables + (Ints)(word >> shift & ((1u << bits) - 1)));
 }
 
+/* Without a cheap shuffle, one row leaves 4-bit codes where they are in their half word: a mask
+ * replaces two shifts, and x is divided by each place's value instead. */
+INLINE int in_place(int bits, int kind) { return !SHUFFLE_AFFINE && kind == AFFINE && bits == 4; }
+
 /* One row, straight from the codes: a group's scale and zero point apply once, to its sum.
  * x is padded to whole words, and no word straddles two groups. */
 INLINE void row_tile(const LinearJob *job, const float *x, const float *x_sums, float *y, i64 first,
@@ -69,12 +73,16 @@ INLINE void row_tile(const LinearJob *job, const float *x, const float *x_sums, 
                 if (v * LANES % PANEL == 0) __builtin_prefetch(d[v].words + (k + 16) * PANEL);
             }
             EACH(j, per_word) EACH(v, VECTORS) {
-                sums[v] += levels(&c, &d[v], words[v], j * bits, bits, kind) * x[k * per_word + j];
+                Floats level = in_place(bits, kind)
+                                   ? to_floats((Ints)(words[v] >> j / 4 * 16 & 15u << j % 4 * 4))
+                                   : levels(&c, &d[v], words[v], j * bits, bits, kind);
+                sums[v] += level * x[k * per_word + j];
             }
         }
         EACH(v, VECTORS) {
             if (kind == AFFINE && c.zero_point)
                 sums[v] -= group_shift(&c, &d[v], group, bits) * x_sums[group];
+            if (in_place(bits, kind)) sums[v] -= 8 * x_sums[group];
             totals[v] += sums[v] * group_scale(&c, &d[v], group);
         }
     }
@@ -100,14 +108,17 @@ static int few_rows(const LinearJob *job, i64 first, i64 last) {
     float *x_sums = x + padded;
     for (i64 row = 0; row < job->rows; row++) {
         memcpy(x, job->x + row * c->columns, c->columns * sizeof(float));
-        for (i64 group = 0; c->zero_point && group < groups; group++) {
+        for (i64 group = 0; c->kind == AFFINE && group < groups; group++) {
             i64 end = least((group + 1) * c->group_size, c->columns);
             Floats sums = {0};
             for (i64 k = group * c->group_size; k < end; k += LANES)
                 sums += load_some(x + k, end - k);
-            x_sums[group] = 0;
-            for (int i = 0; i < LANES; i++) x_sums[group] += sums[i];
+            Four four = {0};
+            EACH(i, LANES / 4) four += ((const Four *)&sums)[i];
+            x_sums[group] = (four[0] + four[1]) + (four[2] + four[3]);
         }
+        for (i64 k = 0; in_place(c->bits, c->kind) && k < c->columns; k += 4)
+            *(Four *)(x + k) *= (Four){1, 0x1p-4f, 0x1p-8f, 0x1p-12f};
         for (i64 n = first; n < last; n += TILE)
             FOR_FORMAT(c, row_tile, job, x, x_sums, job->y + row * c->outputs, n);
     }
