@@ -2,14 +2,18 @@
 
 import argparse
 import logging
-import shlex
+import os
+import shutil
 import sys
 from collections.abc import Sequence
 
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.global_hydra import GlobalHydra
-from hydra.types import RunMode
+from hydra.core.utils import JobStatus, configure_log, run_job
+from hydra.types import HydraContext, RunMode
+from hydra.utils import get_method
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
@@ -19,7 +23,10 @@ from .config.settings import check, resolved
 from .console import ConsoleHandler
 from .errors import UserError
 from .rundir import RunDirectory, directory_for
+from .sweeps.jobs import Task
 from .tasks import execute
+
+_MULTIRUN = "hydra.mode=MULTIRUN"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -47,6 +54,7 @@ def _dispatch(argv: Sequence[str] | None) -> None:
     args = parser.parse_intermixed_args(argv)
     hydra = make_hydra([folder for folder in (args.config_dir, args.config_path) if folder])
     GlobalHydra.instance().initialize(hydra)
+    get_method("hydra_plugins.shrink_runner.install")()
     name = args.config_name or PRIMARY
     if args.help:
         hydra.app_help(name, parser, args)
@@ -58,34 +66,57 @@ def _dispatch(argv: Sequence[str] | None) -> None:
         hydra.shell_completion(name, args.overrides)
     elif args.info:
         hydra.show_info(args.info, name, args.overrides)
-    elif args.multirun or "hydra.mode=MULTIRUN" in args.overrides:
-        raise UserError("Sweeps are not there yet.")
+    elif (args.multirun or _MULTIRUN in args.overrides) and "task=report" not in args.overrides:
+        _sweep(hydra, name, args)
     else:
         _single(hydra, name, args)
 
 
-def _flags(args: argparse.Namespace) -> list[str]:
-    """The flags that choose the config, for a command that repeats a job."""
+def _task(args: argparse.Namespace) -> Task:
     flags = {
         "--config-dir": args.config_dir,
         "--config-path": args.config_path,
         "--config-name": args.config_name,
     }
-    return [word for flag, value in flags.items() if value for word in (flag, value)]
+    return Task([word for flag, value in flags.items() if value for word in (flag, value)])
 
 
 def _single(hydra: Hydra, name: str, args: argparse.Namespace) -> None:
-    command = shlex.join([PRIMARY, *_flags(args), *args.overrides])
-
-    def task(config: DictConfig) -> object:
-        return execute(config, command)
-
     # Hydra makes the run directory before it calls the task, so the config is checked first.
     config = hydra.config_loader.load_configuration(name, args.overrides, RunMode.RUN)
+    if config.hydra.mode == RunMode.MULTIRUN and config.get("task") != "report":
+        _sweep(hydra, name, args)
+        return
     settings = check(resolved(config))
     if settings.task in ("plan", "report"):
         logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[ConsoleHandler()])
-        task(config)
+        execute(config, "")
         return
-    with RunDirectory(directory_for(settings)).locked():
-        hydra.run(name, task, args.overrides)
+    run = RunDirectory(directory_for(settings))
+    fresh = not run.path.exists()
+    with run.locked():
+        error = _run(hydra, name, config, _task(args))
+        if isinstance(error, UserError) and fresh and run.state() is None:
+            shutil.rmtree(run.path, ignore_errors=True)
+    if error:
+        raise error
+
+
+def _run(hydra: Hydra, name: str, config: DictConfig, task: Task) -> Exception | None:
+    """As `Hydra.run`, which composes the config again and prints a line before any error."""
+    config.hydra.mode = RunMode.RUN
+    configure_log(config.hydra.hydra_logging, config.hydra.verbose)
+    callbacks = Callbacks(config)
+    callbacks.on_run_start(config=config, config_name=name)
+    context = HydraContext(hydra.config_loader, callbacks)
+    ended = run_job(task, config, "hydra.run.dir", None, context)
+    callbacks.on_run_end(config=config, config_name=name, job_return=ended)
+    return ended._return_value if ended.status == JobStatus.FAILED else None
+
+
+def _sweep(hydra: Hydra, name: str, args: argparse.Namespace) -> None:
+    if not hasattr(os, "fork"):
+        raise UserError("Sweeps fork a process for each job, which this system can't. Use WSL.")
+    code = hydra.multirun(name, _task(args), [*args.overrides, _MULTIRUN])
+    if isinstance(code, int) and code:
+        sys.exit(code)

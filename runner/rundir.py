@@ -126,7 +126,7 @@ class RunDirectory:
         return resume.rewind not in (None, last)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, *, wait: bool = False) -> Iterator[None]:
         """Hold the directory. The system frees the lock when its process dies."""
         key = (os.getpid(), threading.get_ident(), self.path.resolve())
         if key in _held:
@@ -137,9 +137,12 @@ class RunDirectory:
         try:
             lock.acquire(timeout=1)
         except Timeout:
-            raise UserError(
-                f"{self.path} is in use by another process. Wait for it, or set another name."
-            ) from None
+            if not wait:
+                raise UserError(
+                    f"{self.path} is in use by another process. Wait for it, or set another name."
+                ) from None
+            log.info("Waiting for the process that uses %s", self.path)
+            lock.acquire(poll_interval=0.2)
         _held.add(key)
         try:
             for folder in (self.path, self.checkpoints, self.finetune):

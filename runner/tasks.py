@@ -1,7 +1,8 @@
 """What each value of `task` does. A finished run is answered without importing torch."""
 
 import logging
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from pathlib import Path
 
 from omegaconf import DictConfig
 
@@ -12,6 +13,7 @@ from .console import FILE_ONLY
 from .errors import UserError
 from .results import Result
 from .rundir import RunDirectory, directory_for
+from .sweeps.contention import at_work
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +24,10 @@ def execute(config: DictConfig, command: str) -> Result:
     run = RunDirectory(directory_for(settings))
     if settings.task == "plan":
         return _plan(settings, run)
-    with run.locked():
+    if settings.task == "report":
+        return _report(Path(settings.output_root))
+    # A run in a directory of the user's choice leaves nothing in `output_root`.
+    with run.locked(), nullcontext() if settings.run else at_work(Path(settings.output_root)):
         if settings.task == "train":
             result = finished_result(settings, run)
             if result:
@@ -66,6 +71,20 @@ def _train(config: DictConfig, run: RunDirectory, command: str) -> Result:
         log.exception("The run failed", extra=FILE_ONLY)
         record_failure(run, f"{type(error).__name__}: {error}", command)
         raise
+
+
+def _report(root: Path) -> Result:
+    from .sweeps import table
+    from .sweeps.report import write_report
+
+    if not root.is_dir():
+        raise UserError(f'output_root: "{root}" is not a folder. Name the one that holds the runs.')
+    runs = write_report(root)
+    table.show_runs(
+        [(f"{r.folder} {r.settings.get('optimization', '')}", r.status, r) for r in runs]
+    )
+    table.show_files(root)
+    return {}
 
 
 def _plan(settings: Settings, run: RunDirectory) -> Result:

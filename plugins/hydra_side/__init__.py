@@ -1,1 +1,36 @@
-"""What Hydra must find in its own namespace. Hydra imports it on every start: keep it light."""
+"""Sweepers and launchers, which Hydra takes only from its own namespace.
+
+Every Hydra app in the environment imports these modules when it starts. So they change nothing
+until `install` is called, and import what they need when they are used.
+"""
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from omegaconf import OmegaConf
+
+
+def install() -> None:
+    """Put our classes behind Hydra's own options, which keep their names and their keys."""
+    # The search for plugins comes first: it runs their modules again, which stores their options.
+    plugins, store = Plugins.instance(), ConfigStore.instance()
+
+    from .cluster import LocalCluster, Slurm
+    from .grid import Grid
+    from .local import Parallel, Serial
+    from .study import Study
+
+    # That search does not see into an editable install.
+    plugins.register(Study)
+    for group, name, plugin, defaults in (
+        ("sweeper", "basic", Grid, {}),
+        ("launcher", "basic", Serial, {}),
+        ("launcher", "joblib", Parallel, {}),
+        ("launcher", "submitit_local", LocalCluster, {}),
+        ("launcher", "submitit_slurm", Slurm, {"max_num_timeout": 100}),
+    ):
+        plugins.register(plugin)
+        if f"{name}.yaml" in store.list(f"hydra/{group}"):
+            theirs = store.load(f"hydra/{group}/{name}.yaml").node
+            target = f"{plugin.__module__}.{plugin.__name__}"
+            node = OmegaConf.merge(theirs, {"_target_": target, **defaults})
+            store.store(name, node, f"hydra/{group}", provider="shrink_runner")

@@ -24,6 +24,7 @@ from .targets import import_plugins
 _OPEN = ("trainer.", "optimization.", "data.", "optimizer.", "scheduler.", "objective.")
 # What a command on an existing run decides for itself, whatever the run was made with.
 _OWN = ("task", "run", "resume", "predict")
+_OF_THE_EXTRA = ("joblib", "submitit_local", "submitit_slurm")
 
 
 def register_resolver() -> None:
@@ -93,6 +94,8 @@ class Loader(ConfigLoaderImpl):
         if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
             group, _, option = str(error.missing_cfg_file).rpartition("/")
             options = self.get_group_options(group)
+            if group == "hydra/launcher" and option in _OF_THE_EXTRA:
+                return f'{group}={option} needs the "sweep" extra: pip install ".[sweep]"'
             return f'{group}: there is no option "{option}".{suggest(option, options)}'
         if unknown := re.match(r"Could not override '([\w.]+)'\.\nTo append", text):
             parent, _, name = unknown[1].rpartition(".")

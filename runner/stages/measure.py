@@ -18,6 +18,7 @@ from ..compression.file import describe, float_bytes
 from ..compression.inputs import call
 from ..compression.modes import RuntimeMode
 from ..context import Context
+from ..sweeps import contention
 from . import backends
 from .backends import Backend
 
@@ -43,7 +44,11 @@ def measure(context: Context, checkpoint: Saved | None) -> dict[str, Any]:
         ours = backends.in_torch(context, context.reloaded(), context.mode)
     paths = {path.name: path for path in (reference, ours, file_backend) if path}
     runners = {f"float {path.name}": path.run for path in floats}
+    root = Path(context.settings.output_root)
+    contended = contention.others_at_work(root)
     times = timing.race(runners | {name: p.run for name, p in paths.items()}, benchmark.threads)
+    if contended := contended or contention.others_at_work(root):
+        notes.append(contention.NOTE)
 
     fastest_float = min(floats, key=lambda path: times[f"float {path.name}"].p50).name
     baseline |= {"latency_ms": times[f"float {fastest_float}"].p50, "backend": fastest_float}
@@ -69,6 +74,7 @@ def measure(context: Context, checkpoint: Saved | None) -> dict[str, Any]:
         "runtime": {"mode": str(context.mode), "kernels": ours.kernels, "reasons": ours.reasons},
         "benchmark": {
             **attrs.asdict(benchmark),
+            "contended": contended,
             "latency_ms": {name: latency.p50 for name, latency in times.items()},
         },
         "notes": notes + _setbacks(baseline, optimized),

@@ -1,0 +1,13 @@
+defaults:
+  - sampler: tpe
+
+_target_: hydra_plugins.shrink_runner.study.Study
+# One or several of val_score, bytes and latency_ms. Each knows its direction.
+objectives: [val_score]
+n_trials: 20
+# Trials that are asked for at once, for a launcher that runs jobs side by side.
+n_jobs: 1
+params: null
+# By default the study is named after its config, and stored in output_root/optuna.db.
+study_name: null
+storage: null

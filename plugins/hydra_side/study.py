@@ -1,0 +1,27 @@
+"""`hydra/sweeper=optuna`: a search by Optuna's ask and tell, which goes on where it stopped."""
+
+from typing import Any
+
+from hydra.plugins.sweeper import Sweeper
+from omegaconf import DictConfig
+
+from .base import Configured
+
+
+class Study(Configured, Sweeper):
+    """The search is in `_trials`: Hydra does not import modules whose names begin so."""
+
+    def __init__(self, params: DictConfig | None, **_: Any) -> None:
+        self.params = params
+
+    def sweep(self, arguments: list[str]) -> int:
+        """Returns the command's exit code."""
+        from runner.errors import require
+
+        require("optuna", "sweep")
+        from runner.sweeps.sweep import Sweep
+
+        from ._trials import search
+
+        overrides = self.overrides(self.params, arguments)
+        return search(Sweep(self.context, self.task, self.config), overrides)

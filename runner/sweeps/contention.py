@@ -1,0 +1,40 @@
+"""Whether other jobs under the same `output_root` are at work on this machine."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+NOTE = "Other jobs ran on this machine while the latencies were taken, so they may be too high."
+
+
+def _folder(output_root: Path) -> Path:
+    return output_root / ".running" / socket.gethostname()
+
+
+@contextmanager
+def at_work(output_root: Path) -> Iterator[None]:
+    """Be seen by the others. The system frees the lock when its process dies."""
+    marker = _folder(output_root).absolute() / str(os.getpid())
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(marker):
+            yield
+    finally:
+        marker.unlink(missing_ok=True)
+
+
+def others_at_work(output_root: Path) -> bool:
+    # In a sweep, the job's parent has a marker too: its imports take a core.
+    own = {str(os.getpid()), str(os.getppid())}
+    for marker in _folder(output_root).glob("*"):
+        try:
+            if marker.name not in own:
+                with suppress(FileNotFoundError, PermissionError), FileLock(marker, timeout=0):
+                    pass
+        except Timeout:
+            return True
+    return False
