@@ -59,8 +59,7 @@ def _classifier(auto_class: str, name: str, num_outputs: int | None) -> nn.Modul
 
 
 def _load(auto_class: str, name: str, **options: Any) -> nn.Module:
-    model: nn.Module
-    model, report = from_pretrained(
+    loaded, report = from_pretrained(
         auto_class, name, "model.name", dtype=torch.float32, output_loading_info=True, **options
     )
     if new := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
@@ -70,8 +69,7 @@ def _load(auto_class: str, name: str, **options: Any) -> nn.Module:
             name,
             ", ".join(new[:6]) + (f" and {len(new) - 6} more" if new[6:] else ""),
         )
-    config: Any = model.config
-    config.get_text_config().use_cache = False
+    loaded.config.get_text_config().use_cache = False
     # Like any new module; transformers hands it over with dropout off.
-    model.train()
+    model: nn.Module = loaded.train()
     return model
