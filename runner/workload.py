@@ -24,7 +24,7 @@ from .readers.weights import load_weights
 from .sources import DataInfo
 
 log = logging.getLogger(__name__)
-_SIZED = ("input_shape", "num_outputs")
+_SIZED = ("input_shape", "num_outputs", "target_scale")
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
@@ -87,8 +87,8 @@ class Workload:
         model = instantiate(node, "model", **sizes)
         if any(base.__module__.startswith("pytorch_lightning.") for base in type(model).__mro__):
             raise UserError(
-                f"model: {type(model).__name__} is built on pytorch_lightning, whose classes "
-                "lightning's Trainer refuses. Write `import lightning.pytorch as pl` instead."
+                f"model: {type(model).__name__} is built on pytorch_lightning, which was imported "
+                "before the runner could stand in for it. Import lightning.pytorch instead."
             )
         if not isinstance(model, nn.Module):
             raise UserError(f"model._target_: {node['_target_']} does not make a torch.nn.Module.")

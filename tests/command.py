@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -20,6 +21,17 @@ QUICK = (
     "exporter=none",
     "runtime.mode=default",
 )
+
+
+# The same for the user's project: three epochs of 11 batches.
+TOY = ("--config-dir", "my_conf", "experiment=toy")
+
+
+def make_project(folder):
+    """Fill `folder` with a user's models, data modules and `my_conf`."""
+    source = Path(__file__).parent / "project"
+    shutil.copytree(source, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pyc*"))
+    return Path(folder)
 
 
 def _main(arguments, cwd, output, environment):

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from tests.command import make_project
+
 # Tests run side by side, and one thread keeps sums in the same order everywhere.
 os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -15,3 +17,9 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("optional"):
                 item.add_marker(pytest.mark.skip(reason="needs --optional"))
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A user's folder, with the models, data modules and configs of tests/project."""
+    return make_project(tmp_path)

@@ -11,6 +11,7 @@ import attrs
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from runner.compression.inputs import tensors
 from runner.console import FILE_ONLY
 from runner.schema import Positive, structure
 
@@ -31,14 +32,14 @@ class _Window:
     position: int = 0
     printed: int = 0
 
-    def add(self, metrics: Mapping[str, Any]) -> None:
+    def add(self, metrics: Mapping[str, Any], weight: int = 1) -> None:
         for name, value in metrics.items():
             if isinstance(value, Tensor) and value.numel() == 1:
                 value = value.detach().float().reshape(())
             elif not isinstance(value, int | float):
                 continue
-            self.sums[name] = self.sums.get(name, 0.0) + value
-            self.counts[name] = self.counts.get(name, 0) + 1
+            self.sums[name] = self.sums.get(name, 0.0) + value * weight
+            self.counts[name] = self.counts.get(name, 0) + weight
 
     def line(self, label: str, total: float) -> tuple[str, dict[str, float]]:
         means = {name: float(value) / self.counts[name] for name, value in self.sums.items()}
@@ -148,7 +149,9 @@ class LoggingCallback(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         window = self._evaluation
-        window.add(_metrics(trainer, outputs))
+        # By samples, so that a short last batch does not pull the line away from the real score.
+        samples = next((len(tensor) for tensor in tensors(batch) if tensor.ndim), 1)
+        window.add(_metrics(trainer, outputs), max(samples, 1))
         window.ticks = window.position = batch_idx + 1
         if window.position % self._every == 0:
             self._print_evaluation(trainer)

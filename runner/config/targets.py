@@ -11,6 +11,7 @@ from hydra.utils import get_object
 from hydra.utils import instantiate as hydra_instantiate
 
 from ..errors import UserError, refuse, suggest
+from .old_lightning import as_new_lightning
 from .settings import Node
 
 
@@ -20,7 +21,8 @@ def import_plugins(modules: tuple[str, ...] | list[str]) -> None:
         sys.path.insert(0, str(Path.cwd()))
     for name in modules:
         try:
-            import_module(name)
+            with as_new_lightning():
+                import_module(name)
         except ImportError as error:
             raise UserError(
                 f'plugins: "{name}" can\'t be imported: {error}. '
@@ -35,7 +37,8 @@ def locate(node: Node, path: str) -> Any:
         raise UserError(f"{path}._target_: is missing. Name a class, such as my_file.MyClass.")
     module, _, name = target.rpartition(".")
     try:
-        return getattr(import_module(module), name)
+        with as_new_lightning():
+            return getattr(import_module(module), name)
     except Exception as error:
         cause = error
     try:

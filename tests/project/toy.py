@@ -1,0 +1,173 @@
+"""A user's models and data: three classes of points in eight dimensions."""
+
+import os
+import random
+
+import lightning as L
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
+
+
+def points(count, seed):
+    x = torch.randn(count, 8, generator=torch.Generator().manual_seed(seed))
+    return x, x[:, :3].argmax(1)
+
+
+def network(width=16, depth=1):
+    hidden = [layer for _ in range(depth - 1) for layer in (nn.Linear(width, width), nn.ReLU())]
+    first = [nn.Linear(8, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.2)]
+    return nn.Sequential(*first, nn.Sequential(*hidden), nn.Linear(width, 3))
+
+
+class Points(Dataset):
+    """With `noise`, each sample draws from all three global generators."""
+
+    def __init__(self, count, seed, noise=0.0, form="pair"):
+        self.x, self.y = points(count, seed)
+        self.noise, self.form = noise, form
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, index):
+        x, y = self.x[index], self.y[index]
+        if self.noise:
+            x = x + self.noise * (torch.randn(8) + np.random.rand() - random.random())
+            if "LOADED" in os.environ:
+                with open(os.environ["LOADED"], "a") as file:  # noqa: PTH123
+                    file.write(".")
+        return {
+            "pair": (x, y),
+            "dict": {"left": x[:4], "right": x[4:], "label": y, "id": f"point {index}"},
+            "triple": (x[:4], x[4:], y),
+            "value": (x, x[0] - x[1]),
+            "tokens": ((x > 0).long() + 2 * torch.arange(8), (x[0] > 0).long()),
+        }[self.form]
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return (self.samples[int(index)] for index in torch.randperm(len(self.samples)))
+
+
+class Data(L.LightningDataModule):
+    def __init__(self, form="pair", workers=0, order="shuffle"):
+        super().__init__()
+        self.form, self.workers, self.order = form, workers, order
+
+    def setup(self, stage):
+        self.train = Points(176, 0, 0.1, self.form)
+
+    def train_dataloader(self):
+        if self.order == "stream":
+            return DataLoader(Stream(self.train), 16)
+        if self.order == "weighted":
+            sampler = WeightedRandomSampler(self.train.y + 1.0, 176, generator=torch.Generator())
+            return DataLoader(self.train, 16, sampler=sampler)
+        return DataLoader(self.train, 16, shuffle=True, num_workers=self.workers)
+
+    def val_dataloader(self):
+        return DataLoader(Points(50, 1, form=self.form), 16)
+
+    def test_dataloader(self):
+        return DataLoader(Points(101, 2, form=self.form), 16)
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = network()
+
+    def forward(self, left, right):
+        return {"size": left.norm(dim=1), "logits": self.net(torch.cat([left, right], 1))}
+
+
+class Value(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.LazyLinear(1)
+
+    def forward(self, x):
+        return self.fc(x).squeeze(1), x
+
+
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.fc = nn.Embedding(16, 4), nn.Linear(32, 1)
+
+    def forward(self, ids):
+        return self.fc(self.table(ids).flatten(1))
+
+
+class Unexportable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.fc(x if x.detach().numpy().std() > 0 else -x)
+
+
+class Lit(L.LightningModule):
+    """It builds its layers anew in every `setup`, has no forward, and counts its epochs."""
+
+    def __init__(self, lr=0.05):
+        super().__init__()
+        self.save_hyperparameters()
+        self.register_buffer("epochs", torch.zeros(()))
+
+    def setup(self, stage):
+        self.net = network()
+
+    def on_train_epoch_start(self):
+        self.epochs += 1
+
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self.net(batch[0]), batch[1]) / self.epochs
+        self.log("train/loss", loss)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        logits = self.net(batch[0])
+        self.log("val/loss", F.cross_entropy(logits, batch[1]))
+        self.log("val/hits", (logits.argmax(1) == batch[1]).float().mean())
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), self.hparams.lr)
+        return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2], 0.5)]
+
+
+class Manual(L.LightningModule):
+    """Two optimizers, stepped by hand on every other batch."""
+
+    automatic_optimization = False
+
+    def __init__(self):
+        super().__init__()
+        self.body = self.head = None
+
+    def configure_model(self):
+        if self.body is None:
+            self.body, self.head = nn.Linear(8, 16), nn.Linear(16, 3)
+
+    def forward(self, x):
+        return self.head(self.body(x).relu())
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(F.cross_entropy(self(batch[0] * 2), batch[1]))
+        for optimizer in self.optimizers() if batch_idx % 2 else ():
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def test_step(self, batch):
+        self.log("test_acc", (self(batch[0] * 2).argmax(1) == batch[1]).float().mean())
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters(), 0.05) for part in (self.body, self.head)]
