@@ -150,7 +150,7 @@ def run(workload: Workload, trainers: Trainers, fit: Fit, rank: int = 0, ranks: 
         content=content,
         replay=replay,
     )
-    own: list[Callback] = [resumable]
+    own: list[Callback] = [resumable, optimizers.DropDenormals()]
     if recipe:
         own.append(RecipeSteps(network, lambda _: (course.done, course.total)))
     trainer = trainers.for_fit(own, finetune=recipe is not None, **limits)

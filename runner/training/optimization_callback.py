@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 
@@ -61,6 +62,9 @@ class OptimizationCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
             raise UserError("Sharded weights can't be compressed. Use one device or DDP.")
+        averaging = (WeightAveraging, StochasticWeightAveraging)
+        if self._trains and any(isinstance(c, averaging) for c in trainer.callbacks):  # type: ignore[attr-defined]
+            raise UserError("Masks and codes can't be averaged. Remove the weight averaging.")
         self._hooks = ExitStack()
         if self._planned:
             self._hooks.enter_context(layers_kept(pl_module))

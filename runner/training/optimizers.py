@@ -4,15 +4,33 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from ..compression.inputs import tensors
 from ..config.settings import ENDLESS, Node
 from ..config.targets import instantiate
 from ..errors import UserError
 
 _LENGTHS = ("total_steps", "T_max", "total_iters")
+
+
+class DropDenormals(Callback):
+    """Zeroes vanishing moments, as those of pruned weights are, before they slow the CPU tenfold.
+
+    torch's own switch for this holds per thread, so results would depend on which thread ran what.
+    """
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        if trainer.global_step % 100 == 99:
+            for moment in tensors(list(optimizer.state.values())):
+                if moment.dtype == torch.float32 and moment.is_cpu and not moment.is_sparse:
+                    moment.masked_fill_(moment.abs() < 1e-30, 0)
 
 
 def configure(

@@ -10,6 +10,7 @@ import attrs
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
+from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from .. import signals
 from ..batches import Batches, IndexedBatches, seed_everything, seed_from
@@ -23,6 +24,7 @@ from .metrics_file import CsvLogger
 from .scoring import Score
 
 log = logging.getLogger(__name__)
+_OURS = "network."
 _LOSSES_PER_CHECK = 50
 # Timed saves take at most this share of the time, however large the model.
 _SAVING_SHARE = 0.02
@@ -177,12 +179,10 @@ class Resumable(Callback):
         )
         module, content = trainer.lightning_module, position.dump(trainer)
         if module is not self.network:
-            content["objective"] = {
-                key: value
-                for key, value in content["state_dict"].items()
-                if not key.startswith("network.")
-            }
-            content["state_dict"] = self.network.state_dict()
+            # The user's own keys, so that the checkpoint loads into their model as it is.
+            state = content["state_dict"]
+            content["objective"] = {k: state.pop(k) for k in list(state) if not k.startswith(_OURS)}
+            consume_prefix_in_state_dict_if_present(state, _OURS)
         content |= {
             "epoch": saved.epoch - 1,
             "course": attrs.asdict(self.course),
@@ -203,10 +203,13 @@ class Resumable(Callback):
     def _restore(self, trainer: Trainer, module: LightningModule) -> None:
         if (content := self.content) is None:
             return
+        module.on_load_checkpoint(content)
         if files.KEY in content:
             self.network.load_state_dict(content["state_dict"])
-            module.load_state_dict(content.get("objective", {}), strict=False)
-        module.on_load_checkpoint(content)
+        if "objective" in content:
+            module.load_state_dict(content["objective"], strict=False)
+            whole = {_OURS + key: value for key, value in content["state_dict"].items()}
+            content = {**content, "state_dict": whole | content["objective"]}
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         try:
             optimizers.restore(trainer.optimizers, schedulers, content, replay=self.replay)

@@ -56,7 +56,9 @@ class Supervised(LightningModule):
     def __init__(self, network: nn.Module, workload: Workload) -> None:
         super().__init__()
         self.network = network
-        self._workload = workload
+        # A closure, so that a callback's deep copy of this module does not copy the data.
+        self._split = lambda batch: workload.split(batch)
+        self._kind = workload.info.kind
         objective = workload.settings.objective
         self.loss = instantiate(objective.loss, "objective.loss") if objective.loss else None
         self.metrics = nn.ModuleDict(
@@ -71,11 +73,11 @@ class Supervised(LightningModule):
         self._sums: dict[str, Any] = {}
 
     def step(self, batch: Any) -> tuple[dict[str, Tensor], Tensor, Any]:
-        inputs, targets = self._workload.split(batch)
+        inputs, targets = self._split(batch)
         outputs = main_output(call(self.network, inputs))
         values = {}
         if self._judges:
-            kind = self._workload.info.kind
+            kind = self._kind
             values["loss"], hits = _loss_and_hits(kind, outputs, targets)
             if hits is None:
                 values[SCORES[kind][0]] = values["loss"].detach()

@@ -9,7 +9,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    ProgressBar,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 
@@ -125,7 +130,11 @@ class Trainers:
             callbacks = [c for c in callbacks if not isinstance(c, ProgressBar)]
         if finetune:
             # Compression lowers the score on purpose, and its schedule must run to the end.
-            callbacks = [c for c in callbacks if not isinstance(c, EarlyStopping)]
+            # An average of masks and codes is neither.
+            unfit = (EarlyStopping, WeightAveraging, StochasticWeightAveraging)
+            for callback in [c for c in callbacks if isinstance(c, unfit)]:
+                log.info("%s is left out of fine-tuning", type(callback).__name__)
+                callbacks.remove(callback)
         plugins = _listed(args.pop("plugins", None))
         if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
             # Left to itself, Lightning would take over a Slurm job's signals and ranks.

@@ -45,7 +45,11 @@ SETUPS = {
     ),
     "pretraining": (
         ("pretrain=[{epochs:1,model:{depth:1}},{epochs:1,model:{depth:2}}]", "+model.depth=3"),
-        ("batch 12", "batch 16"),
+        ("batch 8", "batch 8", "batch 8"),
+    ),
+    "weight averaging": (
+        ("+callbacks.ema._target_=lightning.pytorch.callbacks.EMAWeightAveraging",),
+        ("batch 16",),
     ),
     "own module": (("model._target_=toy.Lit", "objective.score=val/loss"), ("batch 16",)),
     "manual optimization": (
@@ -59,7 +63,7 @@ SETUPS = {
             *("optimization.finetune.epochs=2", "optimization.finetune.distillation=0.5"),
             "trainer.max_epochs=1",
         ),
-        ("epoch 1", "validation 6", "batch 5"),
+        ("epoch 1", "validation 2", "batch 5"),
     ),
 }
 

@@ -43,7 +43,8 @@ def nodes(value):
 
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_option_composes_and_its_targets_exist(option):
-    option = option.replace("callbacks=", "callbacks=[") + "]" * option.startswith("callbacks")
+    if option.startswith("callbacks="):
+        option = option.replace("=", "=[") + "]"
     required = ["++data.path=toy.py"] + ["++model.name=x"] * ("model=hf_" in option)
     config = resolved(runner.compose([option, *required]))
     assert all(callable(locate(node, "")) for node in nodes(config))
