@@ -21,6 +21,8 @@ candidates:
     - quantize: {bits: 4, symmetric: false, algorithm: gptq}
     - quantize: {bits: 5, symmetric: false, algorithm: gptq}
     - quantize: {bits: 6, symmetric: false}
+    - quantize: {bits: 7, symmetric: false}
+    - quantize: {bits: 8, symmetric: false}
     - quantize: {bits: 2, per_channel: false, algorithm: gptq}
     - quantize: {bits: 3, per_channel: false, algorithm: gptq}
     - quantize: {bits: 4, per_channel: false, algorithm: gptq}
@@ -35,6 +37,7 @@ candidates:
     - quantize: {bits: 4, group_size: 128, symmetric: false, algorithm: gptq}
     - quantize: {bits: 5, group_size: 128, symmetric: false}
     - quantize: {bits: 6, group_size: 128, symmetric: false}
+    - quantize: {bits: 8, group_size: 128, symmetric: false}
     - quantize: {bits: 4, group_size: 32, symmetric: false}
     - quantize: {bits: 5, group_size: 32, symmetric: false}
     - palettize: {bits: 1}

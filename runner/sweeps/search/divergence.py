@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...batches import seed_everything
 from ...compression.inputs import Inputs, call, main_output
 from ...compression.packed import to_matrix
 
@@ -93,7 +92,7 @@ class Reference:
     def _outputs(self, batch: Inputs) -> Tensor:
         """[positions, classes], or [values, 1]."""
         # A model that samples must draw the same numbers each time.
-        seed_everything(0)
+        torch.default_generator.manual_seed(0)
         outputs = main_output(call(self._model, batch)).float()
         if not self._logits:
             return outputs.reshape(-1, 1)

@@ -24,6 +24,10 @@ _SAMPLE_VALUES, _SAMPLE_ROWS = 2**17, 32
 _RECORD_BYTES = 110
 
 
+def codec_of(rule: ModuleOptimizationConfig) -> Codec | None:
+    return next((method for method in rule.methods.values() if isinstance(method, Codec)), None)
+
+
 @attrs.define(eq=False, slots=False)
 class Weight:
     """One weight, and what calibration has shown of it.
@@ -70,8 +74,7 @@ class Weight:
         layer = self.layer
         shape = (len(matrix), layer.columns // layer.kernel_size, *layer.shape[2:])
         pruner = next((m for m in rule.methods.values() if isinstance(m, Pruner)), None)
-        codec = next((m for m in rule.methods.values() if isinstance(m, Codec)), None)
-        stack = Stack(Layer(layer.kind, shape), pruner, codec)
+        stack = Stack(Layer(layer.kind, shape), pruner, codec_of(rule))
         # Fitting adjusts the weight in place.
         values = matrix.reshape(shape).clone(memory_format=torch.contiguous_format)
         stack.fit(values, 1.0, pruner.sparsity if pruner else 0.0, self.evidence)

@@ -75,15 +75,16 @@ def findings(units: Sequence[Unit], table: Table, walk: Walk, budget: Budget) ->
 def write_recipe(folder: Path, recipe: OptimizationConfig, budget: Budget) -> None:
     """One line for each rule."""
 
-    def lines(key: str, value: object) -> str:
-        flow = yaml.safe_dump({key: value}, default_flow_style=True, sort_keys=False, width=10**6)
-        return flow.strip()[1:-1]
+    def flow(value: object) -> str:
+        listed = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10**6)
+        return listed.strip()[1:-1]
 
     text = f"# Found by optimization=auto within its budget: {budget}.\n"
     text += "# Use it with: --config-dir RUN optimization=recipe\n"
     for section, content in recipe.as_dict().items():
         if content:
-            text += f"{section}:\n" + "".join(f"  {lines(*item)}\n" for item in content.items())
+            text += f"{section}:\n"
+            text += "".join(f"  {flow(key)}: {flow(value)}\n" for key, value in content.items())
     write_text(folder / RECIPE, text)
 
 

@@ -85,7 +85,7 @@ def _search(context: Context, baseline: Saved | None, scratch: Path) -> Found:
     search, score = context.search, context.score
     assert search is not None
     model = context.workload.model(baseline, {}).eval()
-    store, units = Store(context.settings, model), open_units(model, context.recipe)
+    store, units = Store.of(context.settings, model), open_units(model, context.recipe)
     recipes, float_size = Recipes(model, context.recipe), float_bytes(model)
     options = sensitivity.measure(model, units, search.rules, context.workload, store)
     if search.minimize == "latency":

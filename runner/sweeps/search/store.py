@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from filelock import FileLock, Timeout
@@ -25,12 +25,16 @@ FORMAT = 1
 class Store:
     """One small file for each measurement, so that a kill loses only the one under way."""
 
-    def __init__(self, settings: Settings, model: nn.Module) -> None:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    @classmethod
+    def of(cls, settings: Settings, model: nn.Module) -> Self:
         # The weights are hashed too: a rewound or extended training has the same config.
         basis = fp.without(fp.identity(settings), ("optimization", *fp.MEASURING))
         key = fp.fingerprint({**basis, "float": _digest(model), "format": FORMAT})
-        self._folder = Path(settings.output_root, ".searches", key)
-        self._folder.mkdir(parents=True, exist_ok=True)
+        return cls(Path(settings.output_root, ".searches", key))
 
     def _path(self, key: object) -> Path:
         return self._folder / f"{digests.of_value(key)[:24]}.json"

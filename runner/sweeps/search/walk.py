@@ -107,8 +107,9 @@ def within_drop(
             level = max(min(high, levels[high].divergence) * min(max(factor, 1 / 16), most), 1e-300)
             continue
         good = levels[low]
-        spent = good.bytes <= max_bytes and 0 < _CLOSE * allowed <= drop(good)
-        if spent or high < 1.1 * low or low >= loosest:
+        # One trial alone may look close by bad luck.
+        close = len(trials) > 1 and 0 < _CLOSE * allowed <= drop(good)
+        if (close and good.bytes <= max_bytes) or high < 1.1 * low or low >= loosest:
             break
         if math.isfinite(high):
             level = _between(low, high, drop(good), drop(levels[high]), allowed)

@@ -1,0 +1,151 @@
+"""`optimization=auto` against the best uniform recipe from the same candidates.
+
+    python -m tests.benchmarks.auto_search [cnn0 cnn1 cnn2 resnet18 distilgpt2] [--output-root DIR]
+
+The uniform recipes are built and scored from the smallest upward until one keeps the budget on
+validation; it needs no margin for luck, as the search's does. Those whose measured divergence is
+`hopeless` times that of the search's recipe are not built. Times are CPU seconds. An output root
+keeps the baselines, but also the measurements: a second search there costs next to nothing.
+"""
+
+import argparse
+import json
+import logging
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import runner
+from runner.stages.train import train
+from runner.sweeps.search.record import drop_of
+from runner.sweeps.search.store import Store
+from runner.sweeps.search.trials import Trials
+from runner.sweeps.search.units import find_units, label
+from runner.training.trainers import contained
+
+
+@dataclass
+class Case:
+    overrides: str
+    hopeless: float
+    drop: float = 0.005
+    relative: bool = False
+
+
+CASES = {
+    **{
+        f"cnn{seed}": Case(f"data=fashion_mnist trainer.max_epochs=5 seed={seed}", hopeless=10)
+        for seed in range(3)
+    },
+    "resnet18": Case(
+        "data=fashion_mnist model=resnet18 trainer.max_epochs=1 trainer.limit_train_batches=150 "
+        "trainer.limit_val_batches=24 trainer.limit_test_batches=40 calibration.batches=8",
+        hopeless=5,
+    ),
+    "distilgpt2": Case(
+        "model=hf_causal_lm model.name=distilbert/distilgpt2 data=text "
+        "data.path=/usr/share/dictd/devil.dict.dz trainer.max_epochs=0 "
+        "trainer.limit_val_batches=6 trainer.limit_test_batches=6 calibration.batches=4",
+        hopeless=2.5,
+        drop=0.05,
+        relative=True,
+    ),
+}
+
+
+def timed(work):
+    started = time.process_time()
+    return work(), time.process_time() - started
+
+
+def best_uniform(context, checkpoint, record, hopeless):
+    """Its bytes and rule, and how many were built."""
+    model = context.workload.model(checkpoint, {})
+    units, store = find_units(model), Store.of(context.settings, model)
+    del model
+    ranked = []
+    for rule in context.search.rules:
+        rows = [
+            next(c for c in module["candidates"] if same(c["rule"], unit.serving(rule)))
+            for unit, module in zip(units, record["modules"], strict=True)
+        ]
+        ranked.append((sum(r["bytes"] for r in rows), sum(r["divergence"] for r in rows), rule))
+    ours = next(point for point in record["curve"] if point["chosen"])
+    before, allowed = record["baseline"]["val_score"], record["budget"]["max_drop"]
+    passed, built = [], 0
+    with tempfile.TemporaryDirectory() as folder:
+        trials = Trials(context, checkpoint, store, Path(folder))
+        for listed, divergence, rule in sorted(ranked, key=lambda entry: entry[0]):
+            # The listed sizes of large weights come from samples, so near ones are built too.
+            if passed and listed > 1.01 * passed[0][0]:
+                break
+            if divergence <= hopeless * ours["divergence"]:
+                size, after = trials.check(runner.OptimizationConfig(rule))
+                drop, built = drop_of(before, after, record["mode"]), built + 1
+                logging.info("%s: %d bytes, drop %.4f", label(rule.as_dict()), size, drop)
+                if drop <= allowed:
+                    passed.append((listed, size, label(rule.as_dict())))
+    return (*min(entry[1:] for entry in passed), built) if passed else (None, "none", built)
+
+
+def same(data, rule):
+    return data is not None and runner.ModuleOptimizationConfig.from_dict(data) == rule
+
+
+def row(name, case, root):
+    words = [*case.overrides.split(), f"output_root={root}", "exporter=none", "optimization=auto"]
+    words.append("runtime.mode=default")
+    plain = runner.Runner(runner.compose(words))
+    plain.train()
+    context = plain._context
+    checkpoint = train(context)[0]
+    model = context.workload.model(checkpoint, {}).eval()
+    float_test = context.evaluate(model, "test")["score"]
+    float_val, pass_seconds = timed(lambda: context.evaluate(model, "val")["score"])
+    model = None
+
+    allowed = case.drop * (float_val if case.relative else 1)
+    job = runner.Runner(runner.compose([*words, f"optimization.max_drop={allowed:.6g}"]))
+    job.train()
+    model, seconds = timed(job.optimize)
+    val, test = (context.evaluate(model, split)["score"] for split in ("val", "test"))
+    model = None
+    size = (job.directory / "model.safetensors").stat().st_size
+    record = json.loads((job.directory / "optimization" / "search.json").read_text())
+    uniform, rule, built = best_uniform(context, checkpoint, record, case.hopeless)
+    return [
+        name,
+        f"{float_val:.4f}",
+        f"{allowed:.4f}",
+        f"{drop_of(float_val, val, record['mode']):.4f}",
+        f"{drop_of(float_test, test, record['mode']):.4f}",
+        f"{record['baseline']['bytes']:,}",
+        f"{size:,}",
+        f"{uniform:,} ({rule}; {built} built)" if uniform else "none keeps the budget",
+        f"{uniform / size:.2f}x" if uniform else "-",
+        f"{seconds:.0f} s = {seconds / pass_seconds:.0f} passes, {len(record['curve'])} recipes",
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--output-root")
+    parser.add_argument("--verbose", action="store_true")
+    options = parser.parse_args()
+    logging.basicConfig(
+        level="INFO" if options.verbose else "ERROR", format="%(asctime)s %(message)s"
+    )
+    print(
+        "| Model | Float val | Budget | Val drop | Test drop | Float bytes | Auto bytes "
+        "| Best uniform | Smaller by | Search |\n" + "|---" * 10 + "|"
+    )
+    with tempfile.TemporaryDirectory() as scratch, contained():
+        for name in options.cases:
+            cells = row(name, CASES[name], options.output_root or scratch)
+            print("| " + " | ".join(cells) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
