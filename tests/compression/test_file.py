@@ -1,3 +1,4 @@
+import hashlib
 import random
 from pathlib import Path
 
@@ -142,3 +143,27 @@ def test_other_files_are_named_for_what_they_are(tmp_path):
     for name, cause in causes.items():
         with pytest.raises(UserError, match=cause):
             runner.load(tmp_path / name, mlp())
+
+
+def sample_model():
+    """The float model of the sample file. Each layer's recipe led to another of the forms."""
+    sizes = {"coded": (32, 32), "tiny": (8, 2), "uneven": (96, 64), "across": (64, 32)}
+    sizes |= {"down": (60, 128), "wide": (4, 4), "head": (4, 5)}
+    model = nn.ModuleDict({name: nn.Linear(*size, bias=False) for name, size in sizes.items()})
+    model.update({"embed": nn.Embedding(5, 4), "conv": nn.Conv2d(2, 2, 3), "bn": nn.BatchNorm2d(2)})
+    model.embed.weight = model.head.weight
+    return model
+
+
+def digest(model):
+    data = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def test_a_file_of_version_1_still_gives_the_weights_that_were_saved():
+    model = runner.load(SAMPLES / "packed_v1.safetensors", sample_model())
+    assert digest(model) == "72825f053e0cf490"
+    inputs = {weight.name: weight.input for weight in compressed_weights(model)}
+    assert (inputs["coded"].scale, inputs["coded"].zero_point) == (pytest.approx(0.02), 50)
+    assert (inputs["tiny"].kind, inputs["conv"].pad_value) == ("dynamic", -1)
+    assert (inputs["down"].kind, inputs["down"].threshold) == ("step", 0.5)
