@@ -19,6 +19,7 @@ from ..compression.inputs import call
 from ..compression.modes import RuntimeMode
 from ..context import Context
 from ..sweeps import contention
+from ..sweeps.baselines import shared_scores
 from . import backends
 from .backends import Backend
 
@@ -31,7 +32,9 @@ def measure(context: Context, checkpoint: Saved | None) -> dict[str, Any]:
     notes: list[str] = []
     float_model, packed_model = context.workload.model(checkpoint, {}).eval(), context.reloaded()
     log.info("Scoring the float model and the packed file")
-    baseline = {**_scores(context, float_model), "bytes": float_bytes(float_model)}
+    root = Path(context.settings.output_root)
+    known = shared_scores(run, root, checkpoint, lambda: _scores(context, float_model))
+    baseline: dict[str, Any] = {**known, "bytes": float_bytes(float_model)}
     optimized = {**_scores(context, packed_model), "bytes": run.packed.stat().st_size}
 
     log.info("Exporting and timing")
@@ -44,7 +47,6 @@ def measure(context: Context, checkpoint: Saved | None) -> dict[str, Any]:
         ours = backends.in_torch(context, context.reloaded(), context.mode)
     paths = {path.name: path for path in (reference, ours, file_backend) if path}
     runners = {f"float {path.name}": path.run for path in floats}
-    root = Path(context.settings.output_root)
     contended = contention.others_at_work(root)
     times = timing.race(runners | {name: p.run for name, p in paths.items()}, benchmark.threads)
     if contended := contended or contention.others_at_work(root):

@@ -1,21 +1,25 @@
 """Runs with the same training config share one float model."""
 
+import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from ..checkpoints import files
 from ..checkpoints.decision import Saved
+from ..config import digests
 from ..config import fingerprint as fp
 from ..durable import atomic_path, write_text
 from ..rundir import RunDirectory
 
 log = logging.getLogger(__name__)
+Scores = dict[str, float | None]
 
 
 @contextmanager
@@ -54,6 +58,27 @@ def shared_training(run: RunDirectory, output_root: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def shared_scores(
+    run: RunDirectory, output_root: Path, checkpoint: Saved | None, score: Callable[[], Scores]
+) -> Scores:
+    """The float model's scores, taken once for all runs with the same weights and config."""
+    state = run.state()
+    if state is None or not run.path.resolve().is_relative_to(output_root.resolve()):
+        return score()
+    what = {
+        "training": fp.of_training(state.identity),
+        "weights": checkpoint and digests.of_file(checkpoint.path),
+        "releases": [version(name) for name in ("shrink-runner", "torch")],
+    }
+    memo = output_root / ".baselines" / f"{fp.fingerprint(what)}.json"
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        known = json.loads(memo.read_text(encoding="utf-8"))
+        return {"score": float(known["score"]), "val_score": known["val_score"]}
+    scores = score()
+    write_text(memo, json.dumps(scores))
+    return scores
 
 
 def _adopt(run: RunDirectory, donor: RunDirectory, training: fp.Identity) -> bool:

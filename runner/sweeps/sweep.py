@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from ..errors import UserError
 from ..progress import track
 from . import table
+from .composing import BatchLoader
 from .jobs import Job, Task, prepare
 from .report import write_report
 
@@ -34,7 +35,7 @@ class Sweep:
         self._launched = 0
 
     def prepare(self, batch: Sequence[list[str]]) -> list[Job]:
-        loader = self.context.config_loader
+        loader = BatchLoader(self.context.config_loader.get_search_path())
         return [
             prepare(loader, self.config, self.task, overrides)
             for overrides in track(batch, "Checking the jobs")
