@@ -7,18 +7,24 @@ defaults:
   - override /optimization: none
 
 name: deep_compression
-trainer: {max_epochs: 20}
+trainer: {max_epochs: 25}
 data: {batch_size: 256}
+optimizer: {weight_decay: 0.2, fused: true}
 
 optimization:
   module_name_configs:
     fc1:
-      prune: {sparsity: 0.955, schedule: polynomial, end: 0.55, updates: 60}
-      palettize: {bits: 4, begin: 0.75}
+      prune: {sparsity: 0.957, schedule: polynomial, end: 0.55, updates: 60}
+      palettize: {bits: 4, begin: 0.8}
     fc2:
-      prune: {sparsity: 0.92, schedule: polynomial, end: 0.55, updates: 60}
-      palettize: {bits: 4, begin: 0.75}
+      prune: {sparsity: 0.93, schedule: polynomial, end: 0.55, updates: 60}
+      palettize: {bits: 4, begin: 0.8}
     head:
       prune: {sparsity: 0.6, schedule: polynomial, end: 0.55, updates: 60}
-      palettize: {bits: 5, begin: 0.75}
-  finetune: {epochs: 20, lr: 0.003, distillation: 0.5}
+      palettize: {bits: 5, begin: 0.8}
+  finetune:
+    epochs: 30
+    lr: 0.006
+    optimizer: {weight_decay: 0.1}
+    distillation: 0.5
+    temperature: 4

@@ -1,6 +1,6 @@
 """distilgpt2 on The Devil's Dictionary: GPTQ against plain rounding, file size and peak memory.
 
-python -m tests.benchmarks.gptq_distilgpt2 [--split val] [--windows N]
+python -m tests.benchmarks.gptq_distilgpt2 [--split val] [--windows N] [--bits 4 3]
 
 Every recipe has asymmetric groups of 32 and is scored from its reloaded file. Calibration uses
 the training part of the text only. Each recipe runs in a process of its own, for its peak memory.
@@ -69,6 +69,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--split", choices=["val", "test"], default="test")
     parser.add_argument("--windows", type=int, help="score only this many windows of 128 tokens")
+    parser.add_argument("--bits", type=int, nargs="+", default=[4, 3])
     options = parser.parse_args()
     splits = Text(path=TEXT, pretrained=NAME).load()
     scored = getattr(splits, options.split)
@@ -86,7 +87,7 @@ def main():
     print(f"| float, {size / 1e6:.0f} MB | {base:.2f} | | | | |", flush=True)
     # A forked child starts from the small server process, so its peak is its own.
     context = multiprocessing.get_context("forkserver")
-    for bits in (4, 3):
+    for bits in options.bits:
         scores = {}
         for algorithm in ("round", "gptq"):
             with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as pool:
