@@ -13,7 +13,7 @@ from .checkpoints import start
 from .compression import file as packed_file
 from .compression.modes import RuntimeMode, change_mode, single_mode
 from .compression.plan import Plan, make_plan
-from .config.settings import Node, Settings
+from .config.settings import Node, Resume, Settings
 from .config.targets import import_plugins, instantiate
 from .errors import UserError
 from .exporting import Exporter
@@ -40,6 +40,7 @@ class Context:
         self.recipe, self.search = search_config.read(settings.optimization)
         self.mode = _runtime_mode(settings.runtime.mode)
         self.workload = Workload(settings)
+        self.has_trained = False
 
     def move(self, settings: Settings, run: RunDirectory, objects: Node) -> None:
         """Take other Trainer arguments, and the directory that goes with them."""
@@ -106,12 +107,13 @@ class Context:
     def model_in_use(self) -> tuple[nn.Module, Path | None]:
         """The packed model; or the weights that the `resume` rules choose. Also its file."""
         state = self.run.state()
-        resume_set = self.settings.resume.is_set and self.settings.task != "train"
-        if state and state.packed and self.run.packed.exists() and not resume_set:
+        # After a training, the options have said where it starts, not which weights come out.
+        resume = Resume() if self.has_trained else self.settings.resume
+        if state and state.packed and self.run.packed.exists() and not resume.is_set:
             if (info := packed_file.read_metadata(self.run.packed).get("data")) is not None:
                 self.workload.stored_info = structure(info, DataInfo, f"{self.run.packed}: data")
             return self.reloaded(), self.run.packed
-        checkpoint = start.for_evaluation(self.run, self.settings).checkpoint
+        checkpoint = start.for_evaluation(self.run, self.settings, resume).checkpoint
         return self.workload.model(checkpoint).eval(), checkpoint and checkpoint.path
 
 

@@ -27,7 +27,6 @@ class Runner:
         self._config = config
         self._arguments: Node = {}
         self._objects: Node = {}
-        self._trained = False
         self._context = Context(*self._located())
 
     @property
@@ -49,7 +48,6 @@ class Runner:
             from .stages.train import train
 
             checkpoint = train(self._context)[0]
-        self._trained = True
         metrics = files.read(checkpoint.path).get("metrics", {}) if checkpoint else {}
         return {name: float(value) for name, value in metrics.items()}
 
@@ -138,7 +136,7 @@ class Runner:
             old, (settings, run) = self._context.settings, self._located()
             changed = fp.differences(fp.identity(old), fp.identity(settings))
             longer = changed == ["trainer.max_epochs"] and settings.max_epochs > old.max_epochs
-            if not changed or (self._trained and longer):
+            if not changed or (self._context.has_trained and longer):
                 run = self._context.run
             self._context.move(settings, run, self._objects)
         except UserError:

@@ -13,9 +13,7 @@ from .decision import Start, decide
 log = logging.getLogger(__name__)
 
 
-def for_evaluation(run: RunDirectory, settings: Settings) -> Start:
-    # While training, the options say where to start, not which weights come out.
-    resume = Resume() if settings.task == "train" else settings.resume
+def for_evaluation(run: RunDirectory, settings: Settings, resume: Resume) -> Start:
     start = _decide(run, settings, resume, training=False)
     log.info("Using the weights of %s%s", start, ignoring(start))
     return start

@@ -34,6 +34,9 @@ def identity(settings: Settings) -> Identity:
     neutral = (*_NEUTRAL, *(f"callbacks.{name}" for name in settings.observers))
     if settings.task not in ("train", "plan"):
         neutral += ("resume.load",)
+    elif settings.resume.load and (settings.resume.load_epoch or 0) > settings.max_epochs:
+        # Here it sets the final epoch.
+        neutral = tuple(key for key in neutral if key != "resume.load_epoch")
     defaults = dict(flatten(_DEFAULTS))
     root = Path(settings.output_root)
     found = {}

@@ -134,6 +134,8 @@ def _take_saved_config(config: DictConfig, overrides: list[Override]) -> None:
     """Work on an existing run starts from the config that it was made with."""
     file = Path(config.run).expanduser() / "config.yaml"
     if not file.is_file():
+        if any(override.key_or_group == "hydra.run.dir" for override in overrides):
+            return
         raise UserError(f'run: "{config.run}" is no run directory: it has no config.yaml.')
     saved = OmegaConf.create(load_yaml(file))
     for key in (*_OWN, *(override.key_or_group for override in overrides)):

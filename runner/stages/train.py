@@ -61,7 +61,7 @@ def train(context: Context) -> tuple[Saved | None, Outcome]:
     """The float model's checkpoint, None if its first weights are its last, and how it came."""
     settings, run, data = context.settings, context.run, context.workload.data
     last_epoch = final_epoch(settings.resume, settings.max_epochs)
-    per_epoch = 0
+    context.has_trained, per_epoch = True, 0
     if settings.resume.start_batch is not None and data.train is not None:
         per_epoch = fitting.batches_per_epoch(data.train, settings.trainer)
     with shared_training(run, Path(settings.output_root)):
@@ -73,6 +73,9 @@ def train(context: Context) -> tuple[Saved | None, Outcome]:
         log.info(
             "Training from %s at epoch %d, batch %d%s", at, at.epoch, at.batch, start.ignoring(at)
         )
+        # If its checkpoints were lost, what was made from the earlier float model no longer fits.
+        run.archive(run.products(), run.next_archive())
+        run.update(packed=None)
         for fit in _fits(context, at, last_epoch):
             if _is_over(at, fit.last_epoch, fit.pretrain):
                 at = attrs.evolve(at, epoch=max(at.epoch, fit.last_epoch + 1))

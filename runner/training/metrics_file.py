@@ -29,7 +29,8 @@ class CsvLogger(Logger):
 
     @property
     def name(self) -> str:
-        return ""
+        # A ModelCheckpoint of the user's writes below this name, away from our checkpoints.
+        return "lightning"
 
     @property
     def version(self) -> str:

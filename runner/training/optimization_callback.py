@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -15,9 +15,14 @@ from ..compression.inputs import Inputs
 from ..compression.lifecycle import attach, calibrate, compress, finalize, set_step
 from ..compression.plan import make_plan
 from ..errors import UserError
-from .own_module import Feed, layers_kept, replaced
+from .own_module import Feed, layers_kept, missing_forward, replaced
 
 _CALIBRATION_BATCHES = 16
+
+
+def _callable(module: LightningModule) -> AbstractContextManager[None]:
+    forward = missing_forward(module)
+    return replaced(module, "forward", forward) if forward else nullcontext()
 
 
 class RecipeSteps(Callback):
@@ -86,7 +91,8 @@ class OptimizationCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._trains:
-            calibrate(pl_module, self._inputs(trainer, pl_module), training=True)
+            with _callable(pl_module):
+                calibrate(pl_module, self._inputs(trainer, pl_module), training=True)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -98,7 +104,8 @@ class OptimizationCallback(Callback):
         if self._trains:
             finalize(pl_module)
         else:
-            compress(pl_module, self.config, self._inputs(trainer, pl_module))
+            with _callable(pl_module):
+                compress(pl_module, self.config, self._inputs(trainer, pl_module))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._unhook()

@@ -40,12 +40,16 @@ def build_layers(model: Any, datamodule: Any) -> None:
             model.setup("fit")
             model.configure_model()
             model.trainer = None
-    if type(model).forward is LightningModule.forward:
-        networks = _networks(model)
-        if len(networks) == 1:
-            model.forward = networks[0].__call__
-        elif networks:
-            model.forward = functools.partial(_in_turn, *networks)
+    if forward := missing_forward(model):
+        model.forward = forward
+
+
+def missing_forward(model: nn.Module) -> Callable[..., Any] | None:
+    """A stand-in, if the module has no `forward`."""
+    networks = _networks(model)
+    if type(model).forward is not LightningModule.forward or not networks:
+        return None
+    return functools.partial(_in_turn, *networks) if networks[1:] else networks[0].__call__
 
 
 def _in_turn(*layers_then_input: Any) -> Any:
@@ -128,7 +132,8 @@ class Feed:
             replaced(door, "forward", capture),
             replaced(model, "log", lambda *args, **kwargs: None),
             torch.no_grad(),
-            suppress(_Entered),
+            # A step may need its Trainer before it reaches the network.
+            suppress(_Entered, Exception),
         ):
             step(*(batch, 0)[: len(inspect.signature(step).parameters)])
         return found[0] if found else None

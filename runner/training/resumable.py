@@ -125,7 +125,10 @@ class Resumable(Callback):
         if len(self._losses) >= _LOSSES_PER_CHECK:
             self._check_losses()
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Later than `on_train_end`, in which others may still change the weights."""
+        if not self._unsaved:
+            return
         cut_short = self.here.epoch < self.course.last_epoch or not trainer.is_last_batch
         self.here = attrs.evolve(self.here, stopped=cut_short)
         self._save(trainer, None)

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -70,7 +69,8 @@ class Supervised(LightningModule):
         # With a loss of the user's own, the outputs need not be class logits or target values.
         own_score = SCORES[workload.info.kind][0]
         self._judges = self.loss is None or objective.score == own_score
-        self._sums: dict[str, Any] = {}
+        self._sums: dict[str, float] = {}
+        self._count = 0
 
     def step(self, batch: Any) -> tuple[dict[str, Tensor], Tensor, Any]:
         inputs, targets = self._split(batch)
@@ -82,7 +82,7 @@ class Supervised(LightningModule):
             if hits is None:
                 values[SCORES[kind][0]] = values["loss"].detach()
             else:
-                values["accuracy"] = hits.sum(dtype=torch.float64) / self._weight(targets)
+                values["accuracy"] = hits.sum() / self._weight(targets)
         if self.loss is not None:
             values["loss"] = self.loss(outputs, targets)
         return values, outputs, targets
@@ -93,10 +93,10 @@ class Supervised(LightningModule):
 
     def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         values, outputs, targets = self.step(batch)
-        weight = self._weight(targets)
-        for name, value in {**values, "": 1.0}.items():
-            total = torch.as_tensor(value, dtype=torch.float64, device=outputs.device) * weight
-            self._sums[name] = self._sums.get(name, 0) + total
+        weight = int(self._weight(targets))
+        self._count += weight
+        for name, value in values.items() if weight else ():
+            self._sums[name] = self._sums.get(name, 0.0) + float(value) * weight
         if isinstance(targets, Tensor) and outputs.numel() == targets.numel():
             outputs = outputs.reshape(targets.shape)
         for metric in self.metrics.values():
@@ -104,7 +104,7 @@ class Supervised(LightningModule):
         return _shown(values)
 
     def on_validation_epoch_start(self) -> None:
-        self._sums = {}
+        self._sums, self._count = {}, 0
         for metric in self.metrics.values():
             metric.reset()  # type: ignore[operator]
 
@@ -119,8 +119,7 @@ class Supervised(LightningModule):
 
     def _log_means(self, split: str) -> None:
         # Under DDP every process evaluates the whole split, so there is nothing to reduce.
-        count = float(self._sums.pop(""))
-        means = {name: float(total) / count for name, total in self._sums.items()}
+        means = {name: total / self._count for name, total in self._sums.items()}
         if "perplexity" in means:
             means["perplexity"] = math.exp(min(means["perplexity"], 80))
         for name, metric in self.metrics.items():

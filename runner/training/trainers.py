@@ -56,7 +56,7 @@ class Trainers:
         given = {key: _built(value, f"trainer.{key}") for key, value in trainer.items()}
         given = {key: value for key, value in {**given, **objects}.items() if value is not None}
         self._cache.changes(**given)
-        self._configured = {**_DEFAULTS, "default_root_dir": str(directory), **given}
+        self._configured = {**_DEFAULTS, "default_root_dir": str(directory / "lightning"), **given}
         strategy = self._configured.get("strategy", "auto")
         if strategy not in _STRATEGIES and type(strategy).__name__ != "DDPStrategy":
             raise UserError(

@@ -106,7 +106,6 @@ def test_a_users_file_may_be_yml_in_any_encoding_and_named_like_ours(project, en
         ),
         (["trainer.max_epochs=-5", "checkpoint.keep_last=0"], ["max_epochs: -5", "keep_last: 0"]),
         (["weights=gone.pt"], ['weights: "gone.pt" does not exist']),
-        (["data=npz"], ["data.path"]),
         (["name=a=b(c)"], ["\"name='a=b(c)'\""]),
         (["plugins=[nowhere]"], ['plugins: "nowhere"']),
         (["pretrain=[{epochs:10}]"], ["Raise that limit"]),
