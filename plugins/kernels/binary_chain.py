@@ -45,7 +45,7 @@ class Stem:
     def takes(module: Any) -> bool:
         if not is_plain_convolution(module) or has_own_forward(module):
             return False
-        weight = module.weight
+        weight: Tensor = module.weight
         small = 0 < weight[:1].numel() <= _STEM_WEIGHTS
         return small and weight.dtype == torch.float32 and weight.is_cpu
 

@@ -17,7 +17,7 @@ from runner.errors import UserError
 from .checks import bias_of, check_images, check_rows, float32_refusal
 from .layout import pack_codes, unpack_codes
 
-_FLOAT_OUTPUT = 1.0, 0, torch.float32, "none", [], ""
+_FLOAT_OUTPUT: tuple[Any, ...] = 1.0, 0, torch.float32, "none", [], ""
 
 
 @cache
@@ -101,9 +101,6 @@ class Int8(Kernel):
         small = bool(((levels >= -64) & (levels <= 64)).all())
         self.split = not small and not _probe(255, bool(self.spatial))
         self.zeros = torch.zeros(len(levels), dtype=torch.int64)
-        # Reading back a grouped 3-D weight overruns the heap in torch 2.13, so its kin keep a copy.
-        risky = self.spatial == 3 or (self.spatial and self.geometry[3] > 1)
-        self._levels = levels if risky else None
         if self.spatial:
             grid = self.input.scale, self.input.zero_point
             self.weight = ops.qconv_prepack(
@@ -111,10 +108,21 @@ class Int8(Kernel):
             )
         else:
             self.weight = ops.qlinear_prepack(levels.contiguous(), None)
+        self._levels = None if self._reads_back(levels) else levels
+
+    def _reads_back(self, levels: Tensor) -> bool:
+        """Whether oneDNN's layout, which differs by CPU, can be the only copy of the weight."""
+        if self.spatial == 3 or (self.spatial and self.geometry[3] > 1):
+            return False  # for a grouped 3-D weight, trying overruns the heap in torch 2.13
+        try:
+            return torch.equal(self._read_back(), levels)
+        except RuntimeError:
+            return False
 
     def _dense(self) -> Tensor:
-        if self._levels is not None:
-            return self._levels
+        return self._read_back() if self._levels is None else self._levels
+
+    def _read_back(self) -> Tensor:
         dense: Tensor = self.weight.to_dense()
         return dense.reshape(self.shape) if self.spatial else dense.t()
 

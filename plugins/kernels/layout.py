@@ -14,7 +14,7 @@ def pad_to(values: Tensor, multiple: int, fill: float = 0) -> Tensor:
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """uint8 [..., n] to [..., ceil(n * bits / 8)], the first code lowest. `bits` divides 8."""
-    slots = pad_to(codes.to(torch.uint8), 8 // bits).unflatten(-1, (-1, 8 // bits))
+    slots: Tensor = pad_to(codes.to(torch.uint8), 8 // bits).unflatten(-1, (-1, 8 // bits))
     packed = slots[..., 0].clone(memory_format=torch.contiguous_format)
     for slot in range(1, 8 // bits):
         packed |= slots[..., slot] << (slot * bits)
@@ -35,7 +35,7 @@ def storage_bits(bits: int) -> int:
 def to_panels(matrix: Tensor) -> Tensor:
     """[outputs, steps] to [panels, steps, 16]."""
     padded = functional.pad(matrix, (0, 0, 0, -len(matrix) % PANEL))
-    return padded.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
+    return padded.reshape(-1, PANEL, matrix.shape[1]).transpose(1, 2).contiguous()
 
 
 def from_panels(panels: Tensor, outputs: int) -> Tensor:

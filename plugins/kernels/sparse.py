@@ -1,5 +1,7 @@
 """Linear layers with few weights left, as compressed sparse rows."""
 
+from typing import Any
+
 import attrs
 import torch
 from torch import Tensor
@@ -51,7 +53,8 @@ class Sparse(Kernel):
         mask = torch.zeros(self.outputs, self.columns, dtype=torch.bool)
         mask[where] = True
         dense = self._kept.new_zeros(mask.shape).index_put_(where, self._kept)
-        return attrs.evolve(self._rest, **{self._field: dense}).masked(mask)
+        field: dict[str, Any] = {self._field: dense}
+        return attrs.evolve(self._rest, **field).masked(mask)
 
     def forward(self, x: Tensor) -> Tensor:
         check_rows(x, self.columns)

@@ -1,6 +1,7 @@
 """Linear layers and embeddings on packed codes, with float inputs."""
 
 import math
+from typing import Any
 
 import attrs
 import torch
@@ -66,7 +67,8 @@ class PanelCodes:
             for name, kept in (("scale", self.scale), ("zero_point", self.zero_point))
             if kept is not None and getattr(getattr(packed, name), "shape", None) == per_group
         ]
-        self._rest = attrs.evolve(packed, codes=None, mask=None, **dict.fromkeys(self._dropped))
+        dropped: dict[str, Any] = dict.fromkeys(self._dropped)
+        self._rest = attrs.evolve(packed, codes=None, mask=None, **dropped)
 
     def _affine(self, packed: PackedWeight, per_group: tuple[int, int]) -> Tensor:
         zero = packed.zero_point

@@ -51,7 +51,7 @@ class Geometry(NamedTuple):
         else:
             top, left = _pair(module.padding)
             sides = left, left, top, top
-        return cls(*map(_pair, (module.kernel_size, module.stride, module.dilation)), sides)  # type: ignore[call-arg, arg-type]
+        return cls(_pair(module.kernel_size), _pair(module.stride), _pair(module.dilation), sides)
 
     def window(self, batch: int, channels: int, height: int, width: int) -> tuple[int, ...]:
         """The `Window` of csrc/jobs.h. Its fields 4 and 5 are the output's height and width."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -76,10 +77,7 @@ class Race:
         run = self._winners.get(size)
         if run is None:
             seconds = measure(
-                {
-                    name: lambda run=run: run(*args, **kwargs)  # type: ignore[misc]
-                    for name, run in self.candidates.items()
-                }
+                {name: partial(run, *args, **kwargs) for name, run in self.candidates.items()}
             )
             self.first = self.first or seconds
             run = self._winners[size] = self.candidates[winner(seconds)]

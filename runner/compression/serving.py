@@ -106,14 +106,14 @@ class KernelCall:
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = args or kwargs.values()
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        if torch._C._is_tracing() or torch.compiler.is_exporting():
             raise UserError(f"Kernels can't be traced or exported. {_GO_BACK}")
         if x.is_nested:
             return on_values(self.forward, x)
         if self.input is not None:
             x = apply_input(self.input, x)
         if x.requires_grad and torch.is_grad_enabled():
-            return _NoGradient.apply(x, self.run)  # type: ignore[no-any-return]
+            return _NoGradient.apply(x, self.run)  # type: ignore[no-any-return, no-untyped-call]
         return self.run(x)
 
 

@@ -62,7 +62,9 @@ static void emit(const Output *out, Block block, i64 pixel, i64 rows, i64 first,
             unsigned flip = out->flip[n / PANEL];
             for (i64 r = 0; r < rows; r++) {
                 unsigned bits = flip;
-                EACH(i, PANEL / LANES) bits ^= lane_bits(block[r][v + i] >= threshold[i]) << i * LANES;
+                EACH(i, PANEL / LANES) {
+                    bits ^= lane_bits(block[r][v + i] >= threshold[i]) << i * LANES;
+                }
                 to[r * panels] = bits;
             }
         }

@@ -7,6 +7,9 @@
 #pragma once
 #include <stdint.h>
 
+_Static_assert(sizeof(void *) == 8 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+               "jobs and bit images assume a 64-bit, little-endian CPU");
+
 typedef int64_t i64;
 enum { PANEL = 16 };
 

@@ -30,6 +30,7 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 #endif
 
 const NamedOperation OPERATIONS[] = {
-    {"binary", binary}, {"stem", stem},     {"pack", pack},     {"pool", pool}, {"flatten", flatten},
-    {"linear", linear}, {"lookup", lookup}, {"sparse", sparse}, {NULL, NULL},
+    {"binary", binary}, {"stem", stem},       {"pack", pack},
+    {"pool", pool},     {"flatten", flatten}, {"linear", linear},
+    {"lookup", lookup}, {"sparse", sparse},   {NULL, NULL},
 };

@@ -28,7 +28,8 @@ INLINE Decoder decoder(const Codes *c, i64 output, int kind) {
 
 INLINE Floats group_scale(const Codes *c, const Decoder *d, i64 group) {
     i64 at = d->scales + group * PANEL;
-    return c->half ? load_halves((const uint16_t *)c->scale + at) : load((const float *)c->scale + at);
+    if (c->half) return load_halves((const uint16_t *)c->scale + at);
+    return load((const float *)c->scale + at);
 }
 
 /* Affine levels are centred on 2**(bits - 1), which keeps sums small. This is what remains. */
@@ -240,7 +241,8 @@ static int lookup(const void *arguments, i64 part, i64 parts) {
                                                  : c.table + (index / c.table_rows << bits);
         for (i64 group = 0, k = 0; k < c.columns; group++) {
             float scale = group_scale(&c, &d, group)[lane];
-            int zero = c.zero_point ? c.zero_point[d.scales + group * PANEL + lane] : 1 << (bits - 1);
+            int zero = 1 << (bits - 1);
+            if (c.zero_point) zero = c.zero_point[d.scales + group * PANEL + lane];
             for (i64 end = least(k + c.group_size, c.columns); k < end; k++) {
                 uint32_t word = d.words[(k >> __builtin_ctz(per_word)) * PANEL + lane];
                 int code = word >> (k & (per_word - 1)) * bits & ((1 << bits) - 1);
