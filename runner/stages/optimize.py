@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def optimize(context: Context, baseline: Saved | None) -> Outcome:
     run = context.run
-    if run.packed_is_whole():
+    if run.packed_is_whole() and (not context.search or search.is_recorded(context)):
         return "reused"
     if context.search:
         outcome = _searched(context, baseline)

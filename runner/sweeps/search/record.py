@@ -107,7 +107,7 @@ def judged(result: Result, folder: Path) -> Result:
         f"The search chose: {_kinds(record['modules'])}.",
         f"The budget ({budget}) {'is NOT met' if breaches else 'holds'}: validation {metric} "
         f"goes from {before:.4f} to {after:.4f}{noise}, in {size(packed['bytes'])}.",
-        f"Recipe: {folder / RECIPE}",
+        f"The recipe is {folder.name}/{RECIPE} in the run directory.",
     ]
     search = {**record["budget"], "met": not breaches, "drop": drop, "noise": record["noise"]}
     return {

@@ -45,6 +45,10 @@ def folder_of(context: Context) -> Path:
     return context.run.path / "optimization"
 
 
+def is_recorded(context: Context) -> bool:
+    return all((folder_of(context) / name).exists() for name in (record.RECORD, record.RECIPE))
+
+
 def judged(context: Context, result: results.Result) -> results.Result:
     """The result, with the verdict on its budget if it has one."""
     return record.judged(result, folder_of(context)) if context.search else result
