@@ -22,7 +22,7 @@ def seed_from(*parts: object) -> int:
 
 def seed_everything(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
     np.random.seed(seed)
     random.seed(seed)
@@ -141,7 +141,7 @@ class _BatchMaker(Dataset[Any]):
 
 
 def of_dataset(samples: Any, batch_size: int, workers: int, seed: int, *, shuffle: bool) -> Batches:
-    def order(epoch_seed: int) -> Sequence[torch.Tensor]:
+    def order(epoch_seed: int) -> Any:
         if not shuffle:
             return torch.arange(len(samples)).split(batch_size)
         generator = torch.Generator().manual_seed(epoch_seed)

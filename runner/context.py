@@ -114,7 +114,7 @@ class Context:
                 self.workload.stored_info = structure(info, DataInfo, f"{self.run.packed}: data")
             return self.reloaded(), self.run.packed
         checkpoint = start.for_evaluation(self.run, self.settings, resume).checkpoint
-        return self.workload.model(checkpoint).eval(), checkpoint and checkpoint.path
+        return self.workload.model(checkpoint).eval(), checkpoint.path if checkpoint else None
 
 
 def _runtime_mode(name: str) -> RuntimeMode:

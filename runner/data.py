@@ -30,11 +30,12 @@ class Data:
 
 def make_source(node: Node) -> DataSource | None:
     """The configured data source; None if the data comes from a Lightning class."""
-    target = locate(node, "data") if node.get("_target_", "") is not None else None
-    if not (isinstance(target, type) and issubclass(target, DataSource)):
+    target: Any = locate(node, "data") if node.get("_target_", "") is not None else None
+    if DataSource not in getattr(target, "__mro__", ()):
         return None
     arguments = {key: value for key, value in node.items() if key != "_target_"}
-    return structure(arguments, target, "data") if attrs.has(target) else instantiate(node, "data")
+    source: DataSource = structure(arguments, target, "data")
+    return source
 
 
 def of_source(source: DataSource, settings: Settings) -> Data:
@@ -59,7 +60,7 @@ def of_datamodule(settings: Settings) -> Data:
     known = parameters(locate(node, "data"))
     batch_size = None
     if known is not None and "batch_size" not in known and "batch_size" in node:
-        batch_size = structure(node.pop("batch_size"), Positive, "data.batch_size")  # type: ignore[arg-type]
+        batch_size = structure(node.pop("batch_size"), Positive, "data.batch_size")
     # The same seed for every run, so that a random split is the same split.
     batches.seed_everything(0)
     module = instantiate(node, "data")
@@ -113,9 +114,8 @@ def of_hooks(owner: Any, settings: Settings, batch_size: int | None) -> Data:
                 "so nothing could be scored. Add one."
             )
         log.warning("The data has no test split, so the scores are on its validation split.")
-    return Data(
-        train=train, val=val, test=val if test is None else test, module=owner if separate else None
-    )  # type: ignore[arg-type]
+        test = val
+    return Data(train=train, val=val, test=test, module=owner if separate else None)
 
 
 @attrs.frozen

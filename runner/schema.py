@@ -124,12 +124,16 @@ def _union(value: Any, kind: Any) -> Any:
                 return _converter.structure(value, member)
             except Exception as error:
                 failures.append(error)
+    words = [word for m in get_args(kind) if get_origin(m) is Literal for word in get_args(m)]
+    if words and len(failures) > 1 and isinstance(failures[0], UserError):
+        raise UserError(f"{failures[0]} It may also be {' or '.join(map(_shown, words))}.")
     raise failures[0]
 
 
 def _sequence(kind: Any) -> Callable[[Any, Any], Any]:
     """Lists, and tuples of any length: `tuple[int, ...]`."""
-    items = list_structure_factory(list[get_args(kind)[0]], _converter)  # type: ignore[misc]
+    as_list: Any = list[get_args(kind)[0]]  # type: ignore[misc]
+    items = list_structure_factory(as_list, _converter)
     return lambda value, _: get_origin(kind)(items(value, kind))
 
 
@@ -149,23 +153,27 @@ def _guarded(shape: Any, noun: str, build: Callable[[Any], Any]) -> Callable[[An
     return factory
 
 
+def _is(*origins: Any) -> Callable[[Any], bool]:
+    return lambda kind: get_origin(kind) in origins
+
+
 def _strict_converter() -> cattrs.Converter:
     strict = cattrs.Converter(forbid_extra_keys=True)
     for kind in (bool, int, float, str):
         strict.register_structure_hook(kind, _scalar)
-    strict.register_structure_hook_func(lambda t: get_origin(t) is Literal, _literal)
-    strict.register_structure_hook_func(lambda t: get_origin(t) is Annotated, _annotated)
-    strict.register_structure_hook_func(lambda t: get_origin(t) in (Union, UnionType), _union)
+    strict.register_structure_hook_func(_is(Literal), _literal)
+    strict.register_structure_hook_func(_is(Annotated), _annotated)
+    strict.register_structure_hook_func(_is(Union, UnionType), _union)
     strict.register_structure_hook_factory(
         lambda t: isinstance(t, type) and attrs.has(t),
         _guarded(Mapping, "a mapping of keys to values", strict.gen_structure_attrs_fromdict),
     )
     strict.register_structure_hook_factory(
-        lambda t: get_origin(t) is dict,
+        _is(dict),
         _guarded(Mapping, "a mapping of keys to values", strict.gen_structure_mapping),
     )
     strict.register_structure_hook_factory(
-        lambda t: get_origin(t) in (list, tuple),
+        _is(list, tuple),
         _guarded((list, tuple), "a list, such as [1,2]", _sequence),
     )
     return strict

@@ -18,7 +18,6 @@ class Latency:
     p50: float
     p90: float
     p99: float
-    calls: int
 
 
 @contextmanager
@@ -49,6 +48,6 @@ def race(
                     ended = time.perf_counter()
                     times[name].append(1000 * (ended - started))
     return {
-        name: Latency(*map(float, np.percentile(values, [50, 90, 99])), calls=len(values))  # type: ignore[misc]
+        name: Latency(*map(float, np.percentile(values, [50, 90, 99])))
         for name, values in times.items()
     }

@@ -64,7 +64,7 @@ class LoggingCallback(Callback):
     """
 
     def __init__(self, refresh_rate: int = 50, epoch_based: bool = True) -> None:
-        self._every: int = structure(refresh_rate, Positive, "callbacks.logging.refresh_rate")  # type: ignore[arg-type]
+        self._every: int = structure(refresh_rate, Positive, "callbacks.logging.refresh_rate")
         self._epoch_based = structure(epoch_based, bool, "callbacks.logging.epoch_based")
         self._train, self._evaluation = _Window(), _Window()
         self._loader: int | None = None

@@ -179,7 +179,7 @@ def benchmark(context: Context) -> dict[str, Any]:
     times = timing.race({path.name: path.run for path in paths}, settings.threads, seconds=1.0)
     detach(model.cpu())
     # Fused attention, which torch takes without gradients, hides its products from the counter.
-    with FlopCounterMode(display=False) as counter, torch.enable_grad():  # type: ignore[no-untyped-call]
+    with FlopCounterMode(display=False) as counter, torch.enable_grad():
         call(model, context.workload.example(1))
     return {
         "batch_size": settings.batch_size,

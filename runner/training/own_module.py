@@ -77,7 +77,7 @@ def layers_kept(model: LightningModule) -> Iterator[None]:
     def keeping(hook: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(hook)
         def kept(*args: Any, **kwargs: Any) -> None:
-            tables = [
+            tables: list[tuple[Any, Any]] = [
                 (table, dict(table))
                 for module in model.modules()
                 for table in (module._modules, module._parameters, module._buffers)

@@ -221,7 +221,7 @@ class Resumable(Callback):
                 f"resume.load: the checkpoint's optimizer does not fit this run's: {error}. "
                 "To take only its weights, add resume.start_epoch=1."
             ) from error
-        for owner in (trainer.precision_plugin, trainer.datamodule):
+        for owner in (trainer.precision_plugin, trainer.datamodule):  # type: ignore[attr-defined]
             if owner is not None and (state := content.get(type(owner).__qualname__)):
                 owner.load_state_dict(state)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]

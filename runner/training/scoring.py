@@ -53,7 +53,7 @@ def as_lightning(model: nn.Module, workload: Workload) -> LightningModule:
 def evaluate(
     trainer: Trainer, module: LightningModule, batches: Batches | Head, loop: str, datamodule: Any
 ) -> dict[str, float]:
-    trainer.datamodule = datamodule
+    trainer.datamodule = datamodule  # type: ignore[attr-defined]
     with layers_kept(module):
         results = getattr(trainer, loop)(module, dataloaders=batches, verbose=False)
     return dict(results[0]) if results else {}
@@ -101,7 +101,7 @@ def _probe(module: LightningModule, workload: Workload, loop: str) -> dict[str, 
 
 
 def _direction(name: str, module: LightningModule) -> str:
-    metrics = module.metrics if isinstance(module, Supervised) else {}
+    metrics: Any = module.metrics if isinstance(module, Supervised) else {}
     higher = getattr(metrics[name], "higher_is_better", None) if name in metrics else None
     if higher is None and bool(_HIGHER.search(name)) != bool(_LOWER.search(name)):
         higher = bool(_HIGHER.search(name))

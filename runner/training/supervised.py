@@ -1,13 +1,14 @@
 """The steps, loss and score for a plain `nn.Module`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..compression.inputs import call, main_output, tensors
+from ..compression.inputs import Inputs, call, main_output, tensors
 from ..config.targets import instantiate
 from ..workload import Workload
 
@@ -56,7 +57,7 @@ class Supervised(LightningModule):
         super().__init__()
         self.network = network
         # A closure, so that a callback's deep copy of this module does not copy the data.
-        self._split = lambda batch: workload.split(batch)
+        self._split: Callable[[Any], tuple[Inputs, Any]] = lambda batch: workload.split(batch)
         self._kind = workload.info.kind
         objective = workload.settings.objective
         self.loss = instantiate(objective.loss, "objective.loss") if objective.loss else None

@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import (
     WeightAveraging,
 )
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
+from lightning.fabric.plugins.environments import ClusterEnvironment, LightningEnvironment
 
 from ..config.settings import RUN_DIRECTORY, Settings, substituted
 from ..config.targets import instantiate
@@ -81,7 +81,9 @@ class Trainers:
     def for_scoring(self, *, on_cpu: bool = False) -> Trainer:
         """One process and full precision, so that each sample counts once, as the file gives it."""
         last = self._cache.args
-        overrides = {key: last[key] for key in ("max_epochs", "max_steps") if key in last}
+        overrides: dict[str, Any] = {
+            key: last[key] for key in ("max_epochs", "max_steps") if key in last
+        }
         if self.wants_ddp():
             overrides["strategy"] = "auto"
         if self._wants_several():
