@@ -19,13 +19,13 @@ class Fault(L.Callback):
     """
 
     def __init__(self, kind):
-        self.kind, self.waiting = kind, False
+        self.kind, self.waiting = kind, "REQUEUED_JOBS_WAIT" in os.environ
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
         with Path("steps").open("a") as file:
             file.write(f"{os.getpid()} {torch.get_num_threads()}\n")
         if self.waiting and Path("waiting").exists():
-            time.sleep(1)
+            time.sleep(3 if "SLURM_JOB_ID" in os.environ else 0.5)
         if (trainer.current_epoch, index) != (1, 2) or not Path("armed").exists():
             return
         if self.kind in ("die_once", "wait"):

@@ -149,7 +149,8 @@ def test_what_is_wrong_with_the_whole_sweep_is_refused_at_once(tmp_path, overrid
 def test_a_config_can_hold_the_grid(folder):
     (folder / "conf/experiment").mkdir()
     (folder / "conf/experiment/grid.yaml").write_text(
-        "# @package _global_\nhydra: {mode: MULTIRUN, sweeper: {params: {optimization: 'int4,none'}}}"
+        "# @package _global_\n"
+        "hydra: {mode: MULTIRUN, sweeper: {params: {optimization: 'int4,none'}}}"
     )
     output = run(folder, *FAULTY, "experiment=grid", "task=plan").output
     assert output.count("Predicted file") == 2

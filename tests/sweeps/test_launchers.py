@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -59,11 +60,15 @@ def test_joblib_shares_the_cores_and_the_baseline_and_survives_a_death(folder, a
 def test_a_signal_stops_the_workers_of_joblib(folder, alone, number):
     (folder / "armed").touch()
     job = ("callbacks.fault.kind=wait", "optimization=int4")
-    running = Running(folder, *JOBLIB, *job, "name=run,b,c,d,e,f,g")
-    running.wait_for((folder / "waiting").exists, 600)
-    os.kill(running.pid, number)
-    ended = running.wait()
-    assert ended.code == (143 if number == signal.SIGTERM else -number), ended.output
+    command = [sys.executable, "-m", "runner", *JOBLIB, *job, "name=run,b,c,d,e,f,g"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as sweep:
+        while not (folder / "waiting").exists():
+            assert sweep.poll() is None
+            time.sleep(0.05)
+        sweep.send_signal(number)
+        # The pipe stays open for as long as any worker lives.
+        sweep.communicate(timeout=120)
+    assert sweep.returncode == (143 if number == signal.SIGTERM else -number)
     assert has_ended((folder / "waiting").read_text()) and not results(folder)
     run(folder, "-m", *FAULTY, *job)
     assert packed(folder) == {alone[0]: alone[1]}
