@@ -32,5 +32,5 @@ def install() -> None:
         if f"{name}.yaml" in store.list(f"hydra/{group}"):
             theirs = store.load(f"hydra/{group}/{name}.yaml").node
             target = f"{plugin.__module__}.{plugin.__name__}"
-            node = OmegaConf.merge(theirs, {"_target_": target, **defaults})
+            node = OmegaConf.merge(theirs, {"_target_": target}, defaults)
             store.store(name, node, f"hydra/{group}", provider="shrink_runner")

@@ -23,7 +23,7 @@ def distribution(override: Override) -> BaseDistribution:
             log = "log" in sweep.tags
             if isinstance(sweep.start, int) and isinstance(sweep.end, int):
                 return IntDistribution(sweep.start, sweep.end, log=log)
-            return FloatDistribution(sweep.start, sweep.end, log=log)
+            return FloatDistribution(sweep.start or 0, sweep.end or 0, log=log)
         if isinstance(sweep, RangeSweep) and not sweep.shuffle:
             steps = sweep.range()
             if isinstance(steps, range) and steps:

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 from optuna.distributions import BaseDistribution
+from optuna.study import StudyDirection
 from optuna.trial import TrialState
 from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
@@ -133,7 +134,8 @@ def _alone(root: Path, name: str) -> Iterator[None]:
 def _open(root: Path, name: str, options: Options, space: Space) -> optuna.Study:
     own = URL.create("sqlite", database=str(root.absolute() / "optuna.db"))
     # Only a result says which way the score is better; `_tell` negates one that is to fall.
-    directions = ["maximize" if o == "val_score" else "minimize" for o in options.objectives]
+    up, down = StudyDirection.MAXIMIZE, StudyDirection.MINIMIZE
+    directions = [up if objective == "val_score" else down for objective in options.objectives]
     try:
         study = optuna.create_study(
             storage=options.storage or own.render_as_string(),

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 class Configured:
     context: HydraContext
-    config: DictConfig
+    config: Any
     task: Any
 
     def setup(

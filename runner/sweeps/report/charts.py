@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 16, 12, 40
+_LEFT, _RIGHT, _TOP, _BOTTOM = 66, 16, 12, 40
 _LETTER, _LINE = 6.3, 13
 _MOST_LABELS = 24
 

@@ -94,9 +94,13 @@ def _training(run: Run) -> object:
 
 
 def float_models(runs: Iterable[Run]) -> list[Group]:
-    """Each seed's float model counts once, by a run that was timed alone if there is one."""
+    """Each seed's float model counts once, at its fastest; if it can, as it was timed alone."""
+
+    def doubt(run: Run) -> tuple[bool, float]:
+        return run.contended, run.float.latency_ms if run.float else 0
+
     return [
-        Group([min(same, key=lambda run: run.contended) for same in _split(group, _seed)])
+        Group([min(same, key=doubt) for same in _split(group, _seed)])
         for group in _split(runs, _training)
     ]
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +60,7 @@ def _section(runs: list[Run]) -> dict[str, Any]:
     entries += [Entry(g, "float", _label("float", g, of_training), "float") for g in floats]
     by_size, smallest = plots.trade_off(entries, "bytes")
     by_latency, fastest = plots.trade_off(entries, "latency_ms")
-    trainings = list(islice(_trainings(floats, of_training), COLOURS))
+    trainings = list(_trainings(floats, of_training))
     return {
         "first": runs[0],
         "about": yardstick(runs[0].settings),
@@ -70,8 +69,8 @@ def _section(runs: list[Run]) -> dict[str, Any]:
         "entries": entries,
         "plots": {"Score against size": by_size, "Score against latency": by_latency},
         "fronts": {"size": smallest, "latency": fastest},
-        "trainings": trainings,
-        "float_models": sum(len(group.runs) for group in floats),
+        "trainings": trainings[:COLOURS],
+        "more_trainings": len(trainings) > COLOURS,
     }
 
 
@@ -81,6 +80,11 @@ def _label(start: str, group: Group, keys: list[str]) -> str:
 
 
 def _trainings(floats: list[Group], keys: list[str]) -> Iterator[tuple[Run, str, str]]:
-    runs = ((run, group) for group in floats for run in group.runs if run.curves)
+    runs = (
+        (run, group)
+        for group in floats
+        for run in sorted(group.runs, key=lambda run: str(run.identity.get("seed")).zfill(20))
+        if run.curves
+    )
     for index, (run, group) in enumerate(runs):
         yield run, _label(f"seed {run.identity.get('seed')}", group, keys), f"c{index}"

@@ -14,7 +14,7 @@ from .runs import Run
 from .searches import Search, Sensitivity
 
 COLOURS = 10
-_SMALL = (370, 200)
+_SMALL = (310, 185)
 _MOST_CURVE_CHARTS = 6
 _SIZE = Axis("size (log scale)", True, lambda count: size(count).replace(".0 ", " "))
 _COSTS = {"bytes": _SIZE, "latency_ms": Axis("latency in ms (log scale)", True)}

@@ -27,15 +27,20 @@ _RECIPE = re.compile(r"\+*optimization(=|\.(global_config\.|module_(name|type)_c
 
 
 def _score(value: Any) -> float | None:
-    return None if value is None or not math.isfinite(value) else float(value)
+    return float(value) if value is not None and abs(value) < 1e100 else None
+
+
+def _measured(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
+    if not (isinstance(value, int | float) and 1e-9 < value < 1e18):
+        raise ValueError(f"{field.name} is {value!r}")
 
 
 @attrs.frozen
 class Figures:
     score: float | None = attrs.field(converter=_score)
     val_score: float | None = attrs.field(converter=_score)
-    bytes: int = attrs.field(validator=[attrs.validators.gt(0), attrs.validators.lt(2**63)])
-    latency_ms: float = attrs.field(validator=[attrs.validators.gt(0), attrs.validators.lt(1e12)])
+    bytes: int = attrs.field(validator=_measured)
+    latency_ms: float = attrs.field(validator=_measured)
     backend: str | None
 
 
