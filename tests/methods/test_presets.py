@@ -15,7 +15,7 @@ PRESETS = Path(runner_conf.__file__).parent / "optimization"
 SMALLER_BY = {
     "int8": 3.6,
     "int4": 6,
-    "int4_gptq": 6,
+    "int4_round": 6,
     "int4_qat": 7,
     "palette4": 7,
     "palette2_dkm": 12,
