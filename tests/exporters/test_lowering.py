@@ -94,6 +94,31 @@ def test_the_report_names_what_computes_in_float(export):
     assert report.kernels.items() >= {("line", "QLinearConv"), ("embedding", "Gather")}
 
 
+class Encoder(nn.Module):
+    """torch's own encoder starts with equal layers, and one layer here is called twice."""
+
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True)
+        self.encoder, self.twice = nn.TransformerEncoder(layer, 2), nn.Linear(32, 32)
+
+    def forward(self, x, padding):
+        return self.twice(self.twice(self.encoder(x, src_key_padding_mask=padding)))
+
+    @staticmethod
+    def batch(rows):
+        return torch.randn(rows, 5, 32), torch.arange(5).expand(rows, 5) > 2
+
+
+@pytest.mark.optional
+def test_equal_and_repeated_weights_are_never_decoded_on_each_call(export, path):
+    _, report, _ = export(Encoder, quantize(bits=4, group_size=16))
+    operators = optimized_operators(path)
+    assert (operators.count("MatMulNBits"), operators.count("DequantizeLinear")) == (8, 0)
+    assert list(report.unfused) == ["twice"]
+    assert export(Encoder)[1].error < EXACT
+
+
 class Single(nn.Module):
     """One wide convolution, whose sums are as large as they can get."""
 

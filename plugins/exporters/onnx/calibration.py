@@ -15,7 +15,7 @@ from .lowering import StaticLayer
 from .runtime import feed, load
 
 _CHUNK_BYTES = 2**25
-_SAMPLED_PAIRS = 256
+_SAMPLED_SUMS = 2**17
 # Saturation may add this share to the error energy that rounding the inputs causes anyway.
 _TOLERATED = 0.1
 
@@ -47,7 +47,7 @@ class Saturation:
         groups, width = layer.node.attributes.get_int("group", 1), layer.shape[1]
         split = matrix.reshape(groups, len(matrix) // groups, width // 2, 2, -1)
         # [pairs of channels, 2, the weights that meet each channel]
-        self._weights = split.transpose(0, 2, 3, 1, 4).reshape(groups * width // 2, 2, -1)
+        self._weights = split.transpose(0, 2, 3, 1, 4).copy().reshape(groups * width // 2, 2, -1)
         self._rounding = float(np.square(matrix, dtype=np.float32).sum()) / 12
         self._error, self._pixels = 0.0, 0
 
@@ -59,12 +59,13 @@ class Saturation:
         hot = np.flatnonzero(pairs[:, :, 0] + pairs[:, :, 1] > (256 - 2 * zero) * scale)
         if not len(hot):
             return
-        chosen = hot[np.linspace(0, len(hot) - 1, min(len(hot), _SAMPLED_PAIRS)).astype(int)]
+        count = min(len(hot), max(16, _SAMPLED_SUMS // self._weights.shape[2]))
+        chosen = hot[np.linspace(0, len(hot) - 1, count).astype(int)]
         row, pair, pixel = np.unravel_index(chosen, pairs[:, :, 0].shape)
         codes = (np.rint(pairs[row, pair, :, pixel] / scale) + zero).clip(0, 255)
-        sums = (codes[:, :, None] * self._weights[pair]).sum(1)
+        sums = codes[:, :1] * self._weights[pair, 0] + codes[:, 1:] * self._weights[pair, 1]
         excess = sums - sums.clip(-(2**15), 2**15 - 1)
-        self._error += float(np.square(excess).sum()) * len(hot) / len(chosen)
+        self._error += float(np.square(excess).sum()) * len(hot) / count
 
     @property
     def harmless(self) -> bool:

@@ -94,5 +94,11 @@ class OnnxExporter(Exporter):
 
 @torch.no_grad()
 def _outputs(model: nn.Module, example: Inputs) -> object:
-    # A forward may write into its inputs.
-    return call(model, tree_map_only(Tensor, Tensor.clone, example))
+    # The fused encoder, which no trace takes, returns zeros at padded positions.
+    fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        # A forward may write into its inputs.
+        return call(model, tree_map_only(Tensor, Tensor.clone, example))
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)

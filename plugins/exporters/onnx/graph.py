@@ -13,6 +13,8 @@ from onnx_ir.passes.common import (
     RemoveUnusedNodesPass,
 )
 
+from .quiet import quiet
+
 Array = NDArray[Any]
 Operand = ir.Value | Array | np.generic | None
 
@@ -103,7 +105,9 @@ def tidy(model: ir.Model) -> None:
 def polish(model: ir.Model, output_names: list[str]) -> None:
     """Name the outputs, shorten inner names, and drop metadata such as source paths."""
     graph = model.graph
-    DeduplicateInitializersPass()(model)
+    # Only shapes and scalars: onnxruntime makes no MatMulNBits of scales that layers share.
+    with quiet():
+        DeduplicateInitializersPass(size_limit=4)(model)
     ClearMetadataAndDocStringPass()(model)
     model.metadata_props.clear()
     graph.metadata_props.clear()

@@ -29,6 +29,7 @@ class Layer:
 
     Attributes:
         by_rows: whether the weight's rows are this node's output channels.
+        repeated: whether other nodes multiply by the same weight.
     """
 
     module: str
@@ -36,6 +37,7 @@ class Layer:
     weight: StoredWeight
     input: PackedInput | None
     by_rows: bool
+    repeated: bool
 
 
 def find_layers(
@@ -60,6 +62,7 @@ def find_layers(
                     weight=weight,
                     input=owner.input if owner and node.op_type != "Gather" else None,
                     by_rows=by_rows,
+                    repeated=sum(index == 1 for _, index, _ in uses) > 1,
                 )
             )
     return layers, weights

@@ -152,6 +152,8 @@ def block_obstacle(layer: Layer) -> str | None:
         return "onnxruntime has no kernel for palettes or for sparse floats"
     if layer.input is not None and layer.input.kind in ("sign", "step"):
         return "onnxruntime has no binary kernel"
+    if layer.repeated:
+        return "MatMulNBits does not share a weight between calls"
     return None if _block_size(layer) >= 16 else "MatMulNBits needs groups of a multiple of 16"
 
 
@@ -207,7 +209,7 @@ def _batch_norm(value: ir.Value) -> tuple[Array, Array, ir.Value] | None:
     if node is None or node.op_type != "BatchNormalization":
         return None
     arrays = [array for v in node.inputs[1:] if (array := array_of(v)) is not None]
-    if len(arrays) < 4 or node.attributes.get_int("training_mode", 0):
+    if len(arrays) < 4 or node.attributes.get_int("training_mode"):
         return None
     weight, bias, mean, variance = arrays
     gain = weight / np.sqrt(variance + np.float32(node.attributes.get_float("epsilon", 1e-5)))

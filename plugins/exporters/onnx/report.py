@@ -43,8 +43,8 @@ def describe(
                 if target.value is not None
                 else "the model's forward does not use it, so it is not in the file"
             )
-    if rounding := {layers[m].module for m, made in operators.items() if "MatMulNBits" in made}:
-        notes = [*notes, f"MatMulNBits rounds the inputs of {len(rounding)} modules to 8 bits."]
+    if any("MatMulNBits" in found for found in kernels.values()):
+        notes = [*notes, "MatMulNBits rounds its inputs to 8 bits, in blocks."]
     return ExportReport(
         kernels={name: "+".join(found) for name, found in kernels.items()},
         unfused=unfused,
@@ -56,8 +56,7 @@ def describe(
 def _reason(layer: Layer) -> str:
     if layer.node.op_type == "Gather":
         return "its table is decoded when the file loads"
-    if (reason := integer_obstacle(layer)) is None:
-        return "onnxruntime did not fuse it"
-    if layer.node.op_type in ("MatMul", "Gemm") and layer.by_rows:
-        return block_obstacle(layer) or "onnxruntime did not fuse it"
-    return reason
+    reason = integer_obstacle(layer)
+    if reason and layer.node.op_type in ("MatMul", "Gemm") and layer.by_rows:
+        reason = block_obstacle(layer)
+    return reason or "onnxruntime did not fuse it"

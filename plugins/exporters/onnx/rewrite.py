@@ -39,9 +39,8 @@ def rewrite(
     tidy(model)
     notes = []
     if static and (unsigned := _finish_static(model, build, static, batches)):
-        notes.append(
-            f"uint8 weights in {', '.join(unsigned)}: int8 could saturate on x86 without VNNI."
-        )
+        names = ", ".join(unsigned[:3]) + (f" and {len(unsigned) - 3} more" if unsigned[3:] else "")
+        notes.append(f"Weights are uint8 in {names}: int8 could saturate on x86 without VNNI.")
     tidy(model)
     return layers, notes
 

@@ -107,7 +107,7 @@ class StoredWeight:
             # A plain initializer in the reader's layout is what other runtimes expect too.
             array = self.steps.astype(np.int16) + offset.astype(np.int16)
             array = array.T if shape is None else array.reshape(shape)
-            if ml_dtypes.iinfo(dtype).bits == bits:
+            if ir.DataType.from_numpy(np.dtype(dtype)).bitwidth == bits:
                 return build.constant(array.astype(dtype), self.name)
             if bits == 4 and array.min() >= -8 and array.max() < 8:
                 return build.cast(build.constant(array.astype(ml_dtypes.int4), self.name), dtype)

@@ -1,12 +1,8 @@
 """The float graph of a model, without its weights, so that one trace serves several exports."""
 
 import inspect
-import io
-import logging
 import textwrap
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
@@ -19,6 +15,7 @@ from runner.compression.inputs import Inputs, arguments, tensors
 from runner.errors import UserError
 
 from .graph import serialize
+from .quiet import quiet
 
 OPSET = 21
 SCOPES = "pkg.torch.onnx.name_scopes"
@@ -52,7 +49,7 @@ def state(model: nn.Module) -> dict[str, Tensor]:
 
 def signature(model: nn.Module, example: Inputs) -> object:
     """What a trace depends on. The values of parameters and buffers are not part of it."""
-    plain = bool | int | float | str | tuple
+    plain = (bool, int, float, str, tuple)
     modules = [
         (
             name,
@@ -74,7 +71,7 @@ def trace(model: nn.Module, example: Inputs) -> bytes:
     """A serialized model in which parameters and buffers are inputs, after the real ones."""
     # torch.export takes a size of 1 for a constant.
     inputs = [torch.cat([x, x]) if x.ndim and len(x) == 1 else x.clone() for x in tensors(example)]
-    with _quiet():
+    with quiet():
         from onnxscript.optimizer import optimize
 
         try:
@@ -177,15 +174,3 @@ def _name_axes(graph: ir.Graph, inputs: int) -> None:
             value.shape = ir.Shape(
                 [d if isinstance(d, int) else names.get(d.value, d.value) for d in value.shape]
             )
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns about its own internals, and prints partial graphs when it fails."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)
