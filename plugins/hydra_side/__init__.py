@@ -1,7 +1,8 @@
 """Sweepers and launchers, which Hydra takes only from its own namespace.
 
-Every Hydra app in the environment imports these modules when it starts. So they change nothing
-until `install` is called, and import what they need when they are used.
+Every Hydra app in the environment runs these modules when it starts, and again in its workers. So
+they hold no state, change nothing until `install` is called, and import what they need when they
+are used. Hydra leaves out modules whose names begin with an underscore.
 """
 
 from hydra.core.config_store import ConfigStore

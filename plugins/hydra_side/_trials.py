@@ -14,7 +14,6 @@ from filelock import FileLock, Timeout
 from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 from optuna.distributions import BaseDistribution
-from optuna.study import StudyDirection
 from optuna.trial import TrialState
 from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
@@ -40,11 +39,17 @@ class Options:
     """The test score is no objective: a search by it would leave nothing to test on."""
 
     objectives: tuple[Literal["val_score", "bytes", "latency_ms"], ...]
+    direction: tuple[Literal["maximize", "minimize"], ...] | None
     n_trials: Count
     n_jobs: Positive
     sampler: Node
     study_name: str | None
     storage: str | None
+
+    @property
+    def directions(self) -> tuple[Literal["maximize", "minimize"], ...]:
+        # Only a result says which way its score is better; `_tell` negates one that is to fall.
+        return tuple("maximize" if o == "val_score" else "minimize" for o in self.objectives)
 
 
 def search(sweep: Sweep, overrides: list[Override]) -> int:
@@ -84,11 +89,16 @@ def search(sweep: Sweep, overrides: list[Override]) -> int:
 def _options(sweep: Sweep) -> Options:
     node: Any = OmegaConf.to_container(sweep.config.hydra.sweeper, resolve=True)
     del node["_target_"], node["params"]
-    if isinstance(node["objectives"], str):
-        node["objectives"] = [node["objectives"]]
+    for key in ("objectives", "direction"):
+        node[key] = [node[key]] if isinstance(node[key], str) else node[key]
     options = structure(node, Options, "hydra.sweeper")
     if not 0 < len(options.objectives) == len(set(options.objectives)):
         raise UserError("hydra.sweeper.objectives: name at least one, and each only once.")
+    if options.direction not in (None, options.directions):
+        raise UserError(
+            f"hydra.sweeper.direction: {list(options.direction or ())} does not fit the objectives "
+            f"{list(options.objectives)}. Each knows its direction: leave this key out."
+        )
     if sweep.config.get("task") != "train":
         raise UserError("task: a search needs the results of task=train.")
     instantiate(options.sampler, "hydra.sweeper.sampler")
@@ -133,14 +143,11 @@ def _alone(root: Path, name: str) -> Iterator[None]:
 
 def _open(root: Path, name: str, options: Options, space: Space) -> optuna.Study:
     own = URL.create("sqlite", database=str(root.absolute() / "optuna.db"))
-    # Only a result says which way the score is better; `_tell` negates one that is to fall.
-    up, down = StudyDirection.MAXIMIZE, StudyDirection.MINIMIZE
-    directions = [up if objective == "val_score" else down for objective in options.objectives]
     try:
         study = optuna.create_study(
             storage=options.storage or own.render_as_string(),
             study_name=name,
-            directions=directions,
+            directions=options.directions,
             load_if_exists=True,
         )
     except (SQLAlchemyError, ImportError) as error:

@@ -1,5 +1,6 @@
 """What Hydra hands to a sweeper or a launcher."""
 
+from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.types import HydraContext, TaskFunction
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 if TYPE_CHECKING:
     from runner.sweeps.worker import Worker
@@ -30,18 +31,25 @@ class Configured:
 
     def overrides(self, params: DictConfig | None, arguments: list[str]) -> list[Override]:
         """The sweeper's `params`, then the command line, which replaces those of the same key."""
-        from runner.config.fingerprint import flatten
         from runner.errors import UserError
 
-        listed = flatten(OmegaConf.to_container(params)) if params else ()
         parse = OverridesParser.create(self.context.config_loader).parse_overrides
         try:
-            defaults = parse([f"{key}={value}" for key, value in listed])
+            defaults = parse(list(_lines(params or {})))
         except HydraException as error:
             raise UserError(f"hydra.sweeper.params: {error}") from error
         given = parse(arguments)
         keys = {override.key_or_group for override in given}
         return [override for override in defaults if override.key_or_group not in keys] + given
+
+
+def _lines(params: Any, prefix: str = "") -> Iterator[str]:
+    """Keys are dotted in a file, and nested when they come from the command line."""
+    for key, value in params.items():
+        if isinstance(value, DictConfig):
+            yield from _lines(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}={'null' if value is None else value}"
 
 
 def values(override: Override, most: int) -> list[str]:

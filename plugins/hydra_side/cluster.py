@@ -1,12 +1,10 @@
 """Launchers through submitit: a Slurm job array, or its stand-in on this machine."""
 
 import logging
-import os
-import signal
 import subprocess
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
@@ -14,58 +12,11 @@ from omegaconf import OmegaConf
 
 from .base import Configured
 
-if TYPE_CHECKING:
-    from runner.sweeps.worker import Worker
-
 log = logging.getLogger(__name__)
 # submitit's names for what every cluster has. It wants the others with the cluster as a prefix.
 _GENERAL = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes"}
 _GENERAL |= {"name", "stderr_to_stdout"}
-_SECONDS_FOR_NOTICE = 5
 _LONGEST_PAUSE = 30.0
-
-
-class _Submission:
-    """What runs on the node. submitit requeues a callable that has `checkpoint`."""
-
-    def __init__(self, work: "Worker", state: object, threads: int) -> None:
-        self.work, self.state, self.threads = work, state, threads
-
-    def __call__(self, number: int, overrides: list[str]) -> JobReturn | None:
-        import submitit
-
-        from runner import signals
-
-        environment = submitit.JobEnvironment()
-        # The first task does the job, and starts the ranks of a DDP training itself.
-        if environment.global_rank:
-            return None
-        threads = os.environ.get("SLURM_CPUS_ON_NODE", str(self.threads))
-        os.environ.setdefault("OMP_NUM_THREADS", threads)
-        notice = signal.Signals[f"SIG{environment.USR_SIG}"]
-        noticed: list[int] = []
-
-        def save_first(number: int, _: object) -> None:
-            noticed.append(number)
-            signal.raise_signal(signal.SIGTERM)
-
-        requeue = signal.signal(notice, save_first)
-        try:
-            with signals.handled(signals.stop):
-                return self.work.elsewhere(self.state, number, overrides)
-        except signals.Stopped:
-            # Preemption can send SIGTERM first. Without the notice, requeueing is up to Slurm.
-            deadline = time.monotonic() + _SECONDS_FOR_NOTICE
-            while not noticed and time.monotonic() < deadline:
-                time.sleep(0.1)
-            if noticed and callable(requeue):
-                requeue(notice, None)
-            raise
-
-    def checkpoint(self, *arguments: object) -> object:
-        import submitit
-
-        return submitit.helpers.DelayedSubmission(self, *arguments)
 
 
 class LocalCluster(Configured, Launcher):
@@ -100,13 +51,15 @@ class LocalCluster(Configured, Launcher):
         from runner.sweeps.worker import hydra_state
 
         submitit = require("submitit", "sweep")
+        from ._node import Submission
+
         options = {
             key if key in _GENERAL else f"{self.cluster}_{key}": value
             for key, value in self.options.items()
         }
         folder = options.pop(f"{self.cluster}_submitit_folder")
         requeues = {key: options.pop(key) for key in ["slurm_max_num_timeout"] if key in options}
-        submission = _Submission(self.worker(), hydra_state(), options["cpus_per_task"] or 1)
+        submission = Submission(self.worker(), hydra_state(), options["cpus_per_task"] or 1)
         numbers = range(first, first + len(job_overrides))
         try:
             executor = submitit.AutoExecutor(folder, cluster=self.cluster, **requeues)

@@ -3,22 +3,14 @@
 import multiprocessing
 import os
 import signal
-import threading
-import time
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 
 from .base import Configured
-
-if TYPE_CHECKING:
-    from runner.sweeps.worker import Worker
-
-# The signals that this process, a joblib worker, has received.
-_received: list[int] = []
 
 
 class Serial(Configured, Launcher):
@@ -41,6 +33,8 @@ class Parallel(Serial):
         from runner import signals
         from runner.errors import UserError, require
         from runner.sweeps.worker import failure, hydra_state
+
+        from ._pool import begin, serve
 
         joblib = require("joblib", "sweep")
         if not self.n_jobs:
@@ -66,14 +60,14 @@ class Parallel(Serial):
             return_as="generator_unordered",
             verbose=self.options["verbose"],
             timeout=self.options["timeout"],
-            initializer=_begin,
+            initializer=begin,
             initargs=(os.getpid(),),
         )
         returns: dict[int, JobReturn] = {}
         lost = JobReturn()
         with signals.handled(forward):
             try:
-                calls = (joblib.delayed(_serve)(work, state, n, list(o)) for n, o in due)
+                calls = (joblib.delayed(serve)(work, state, n, list(o)) for n, o in due)
                 for number, returned in parallel(calls):
                     returns[number] = returned
             except Exception as error:
@@ -82,31 +76,3 @@ class Parallel(Serial):
             signals.stop(received[0])
         numbers = range(initial_job_idx, initial_job_idx + len(job_overrides))
         return [returns.get(number, lost) for number in numbers]
-
-
-def _begin(sweep: int) -> None:
-    """A worker that died of a signal would make joblib kill the others before they have saved."""
-    from runner import signals
-
-    def end_with_the_sweep() -> None:
-        while os.getppid() == sweep:
-            time.sleep(0.2)
-        os._exit(1)
-
-    signals.listen(_received.append)
-    threading.Thread(target=end_with_the_sweep, daemon=True).start()
-
-
-def _serve(
-    work: "Worker", state: object, number: int, overrides: list[str]
-) -> tuple[int, JobReturn]:
-    from runner import signals
-    from runner.sweeps.worker import failure
-
-    try:
-        with signals.handled(signals.stop):
-            if not _received:
-                return number, work.elsewhere(state, number, overrides)
-    except signals.Stopped as stopped:
-        _received.append(stopped.number)
-    return number, failure(InterruptedError("A signal stopped the job's worker."))

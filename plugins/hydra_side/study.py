@@ -9,8 +9,6 @@ from .base import Configured
 
 
 class Study(Configured, Sweeper):
-    """The search is in `_trials`: Hydra does not import modules whose names begin so."""
-
     def __init__(self, params: DictConfig | None, **_: Any) -> None:
         self.params = params
 

@@ -62,8 +62,11 @@ class Job:
         """Put the failure into the job's directory, which a dead process could not."""
         with suppress(OSError):
             self.directory.mkdir(parents=True, exist_ok=True)
-            with (self.directory / "runner.log").open("a", encoding="utf-8") as file:
-                file.write(f"[{datetime.now():%F %T}][{__name__}][ERROR] {self.error}\n")
+            entry = f"[{__name__}][ERROR] {self.error}\n".encode(errors="replace")
+            with (self.directory / "runner.log").open("ab+") as file:
+                file.seek(max(file.tell() - len(entry), 0))
+                if file.read() != entry:
+                    file.write(f"[{datetime.now():%F %T}]".encode() + entry)
         if self.trains:
             record_failure(RunDirectory(self.directory), str(self.error), self.command)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import attrs
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn, JobStatus, configure_log, run_job
-from hydra.types import HydraContext, TaskFunction
+from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ..config.settings import check, resolved
@@ -20,6 +20,7 @@ from ..errors import UserError
 from ..rundir import RunDirectory, directory_for
 from .contention import at_work
 from .isolation import Died, isolated
+from .jobs import Task, prepare
 
 log = logging.getLogger(__name__)
 _SLOW_IMPORTS = ("runner.job", "runner.stages.measure", "runner.stages.optimize", "torch._dynamo")
@@ -32,7 +33,7 @@ class Worker:
 
     context: HydraContext
     config: DictConfig
-    task: TaskFunction
+    task: Task
     quiet: bool = False
 
     def __call__(self, number: int, overrides: list[str]) -> JobReturn:
@@ -40,10 +41,16 @@ class Worker:
         with at_work(Path(self.config.hydra.sweep.dir)):
             _import_once(self.config)
             try:
-                return isolated(partial(self._attempt, number, overrides))
+                ended = isolated(partial(self._attempt, number, overrides))
             except Died as error:
-                log.error("Job %d: %s", number, error)
-                return failure(error)
+                ended = failure(error)
+        # Now, because the sweep hears of it only when all jobs have ended.
+        if ended.status == JobStatus.FAILED:
+            log.error("Job %d: %s", number, ended._return_value)
+            job = prepare(self.context.config_loader, self.config, self.task, overrides)
+            job.error = ended._return_value
+            job.record()
+        return ended
 
     def elsewhere(self, state: object, number: int, overrides: list[str]) -> JobReturn:
         """Do a job in a process that the command did not set up. `state` is `hydra_state()`."""

@@ -1,6 +1,7 @@
 """Each worker of these launchers is a new Python, which imports torch again."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+from hydra_plugins import shrink_runner
 
 from runner.sweeps import contention
 from tests.command import QUICK, Running, run
@@ -38,6 +40,22 @@ main(sys.argv[1:])
     command = [sys.executable, "-c", without, "-m", option, "seed=0,1"]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert ended.returncode == 2 and 'pip install ".[sweep]"' in ended.stderr
+
+
+def test_plugins_that_hydra_finds_itself_leave_other_apps_alone(tmp_path):
+    """A wheel puts them where Hydra looks; an editable install does not."""
+    shutil.copytree(shrink_runner.__path__[0], tmp_path / "hydra_plugins/shrink_runner")
+    other_app = """
+import sys, hydra
+with hydra.initialize(version_base="1.3"):
+    assert "BasicSweeper" in hydra.compose(return_hydra_config=True).hydra.sweeper._target_
+assert "hydra_plugins.shrink_runner.grid" in sys.modules and "runner" not in sys.modules
+from runner.cli import main
+main(["-m", "seed=range(20000)"])
+"""
+    command = [sys.executable, "-c", other_app]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert ended.stderr.startswith("Error: The grid has more than"), ended.stderr
 
 
 @pytest.mark.optional

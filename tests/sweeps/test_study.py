@@ -66,6 +66,8 @@ def test_failed_trials_do_not_end_a_study_and_a_loss_is_minimised(folder):
     [
         (["seed=0,1", "hydra.sweeper.objectives=[score]"], "val_score"),
         (["sede=0,1"], 'Did you mean "seed"'),
+        (["seed=0,1", "hydra.sweeper.direction=minimize"], "does not fit"),
+        (["+hydra.sweeper.params.checkpoint.keep_lats='choice(1,2)'"], 'mean "keep_last"'),
         ([], "nothing to search"),
     ],
 )

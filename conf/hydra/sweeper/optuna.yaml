@@ -4,6 +4,8 @@ defaults:
 _target_: hydra_plugins.shrink_runner.study.Study
 # One or several of val_score, bytes and latency_ms. Each knows its direction.
 objectives: [val_score]
+# For configs from Hydra's own Optuna sweeper. It is only checked against the objectives.
+direction: null
 n_trials: 20
 # Trials that are asked for at once, for a launcher that runs jobs side by side.
 n_jobs: 1
