@@ -6,6 +6,7 @@ import os
 from array import array
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,6 +67,15 @@ def isa() -> str:
     return name
 
 
+def _address(field: Any) -> int:
+    if field is None:
+        return 0
+    address: int = field.data_ptr()
+    if not address and field.numel():
+        raise UserError(f"CPU kernels need tensors with memory, but got a {type(field).__name__}.")
+    return address
+
+
 def run(operation: str, *fields: Field, work: int) -> None:
     """Run a job of csrc/jobs.h, given its fields in order. Tensors must be contiguous.
 
@@ -74,7 +84,7 @@ def run(operation: str, *fields: Field, work: int) -> None:
     """
     name, opened = isa(), library()
     assert opened is not None
-    job = array("q", [f if type(f) is int else 0 if f is None else f.data_ptr() for f in fields])  # type: ignore[union-attr]
+    job = array("q", [f if type(f) is int else _address(f) for f in fields])
     threads = torch.get_num_threads() if work > _PARALLEL_WORK else 1
     status = opened.shrink_run(name.encode(), operation.encode(), job.buffer_info()[0], threads)
     if status == 1:

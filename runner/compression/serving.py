@@ -108,6 +108,10 @@ class KernelCall:
         (x,) = args or kwargs.values()
         if torch._C._is_tracing() or torch.compiler.is_exporting():
             raise UserError(f"Kernels can't be traced or exported. {_GO_BACK}")
+        if torch.compiler.is_compiling():
+            # Rewritten bytecode may free a tensor while C code still holds its address.
+            eager: Callable[[Tensor], Tensor] = torch.compiler.disable(self.forward)
+            return eager(x)
         if x.is_nested:
             return on_values(self.forward, x)
         if self.input is not None:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import runner
 from runner import registry
@@ -148,6 +149,20 @@ def test_a_converted_model_refuses_what_would_go_wrong_silently():
     runner.convert(model, "default").load_state_dict(mlp(seed=1).state_dict())
     model(X).sum().backward()
     assert model.fc._parameters["weight"].grad.any()
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_a_tensor_without_memory_never_reaches_c():
+    model = runner.convert(small(), "cpu")
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(ValueError, match="FakeTensor"):
+        model(torch.ones(2, 16))
+
+
+@torch.no_grad()
+def test_torch_compile_calls_the_kernels(calls):
+    compiled = torch.compile(runner.convert(small(), "cpu"), backend="eager")
+    torch.testing.assert_close(compiled(X), small()(X))
+    assert calls == {"linear": 2}
 
 
 def test_layers_without_a_kernel_say_why():
