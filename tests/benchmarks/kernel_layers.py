@@ -173,7 +173,8 @@ def main():
     torch.set_num_threads(1)
     sections = sys.argv[1:] or ["binary", "low_bit", "sparse", "int8", "threads", "memory"]
     isas = [isa for isa in native.supported_isas() if isa != "portable"] or ["portable"]
-    speed(sections, isas)
+    if set(sections) - {"threads", "memory"}:
+        speed(sections, isas)
     if "threads" in sections:
         threads(isas[0])
     if "memory" in sections:
