@@ -23,6 +23,23 @@ from tests.benchmarks.onnx_resnet18 import compressed, normalized, photographs, 
 RESNET = "microsoft/resnet-50"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 STATIC = {"bits": 8, "activation_bits": 8}
+DYNAMIC = {**STATIC, "dynamic": True}
+GROUPS = {"bits": 8, "group_size": 32}
+# The exceptions are the layers whose rounding moved the logits most on other samples than these.
+STEM = {"resnet.embedder": None, "classifier": {"quantize": GROUPS}}
+RESNET_RECIPES = {
+    "int8": (STATIC, None),
+    "int8, stem and first stage float": (STATIC, STEM | {"resnet.encoder.stages.0": None}),
+    "8-bit weights only, stem and first block float": (
+        GROUPS,
+        STEM | {"resnet.encoder.stages.0.layers.0": None},
+    ),
+}
+DISTILBERT_RECIPES = {
+    "int8": (STATIC, None),
+    "dynamic int8": (DYNAMIC, None),
+    "dynamic int8, feed-forward weights only": (DYNAMIC, {"*.ffn.lin*": {"quantize": {"bits": 8}}}),
+}
 
 
 def clothes(split, count):
@@ -44,8 +61,10 @@ def measure(name, model, exporter, recipes, inputs, calibration, samples, timed)
         exporter.export(model, timed, [], plain)
         baseline = exporter.open(plain, 1)
         expected = torch.cat([baseline(x)[0] for x in samples]).argmax(1)
-        for label, recipe in recipes.items():
-            exporter.export(compressed(model, recipe, calibration), timed, calibration, small)
+        for label, (recipe, by_name) in recipes.items():
+            exporter.export(
+                compressed(model, recipe, calibration, by_name), timed, calibration, small
+            )
             session = exporter.open(small, 1)
             agreement = (torch.cat([session(x)[0] for x in samples]).argmax(1) == expected).float()
             times = race({"float": baseline, "int8": session}, timed, rounds=10)
@@ -65,7 +84,7 @@ def resnet():
         "Fashion-MNIST pictures": (clothes(splits.train, 32), clothes(splits.test, 200)),
     }.items():
         batches, rows = list(calibration.split(8)), samples.split(1)
-        measure("ResNet-50", model, exporter, {"static": STATIC}, inputs, batches, rows, rows[0])
+        measure("ResNet-50", model, exporter, RESNET_RECIPES, inputs, batches, rows, rows[0])
 
 
 def distilbert():
@@ -78,16 +97,14 @@ def distilbert():
 
     batches = [encode(texts[start : start + 16]) for start in range(0, 64, 16)]
     samples, timed = [encode([text]) for text in texts[-300:]], encode(texts[:1], "max_length")
-    recipes = {"static": STATIC, "dynamic": {**STATIC, "dynamic": True}}
-    measure("DistilBERT", model, OnnxExporter(), recipes, "definitions", batches, samples, timed)
+    exporter, recipes = OnnxExporter(), DISTILBERT_RECIPES
+    measure("DistilBERT", model, exporter, recipes, "definitions", batches, samples, timed)
 
 
 def main():
     torch.set_num_threads(1)
     print(f"{processor()} Batch 1 and one thread, at 224 px or 64 tokens.\n")
-    print(
-        "| Model | Activations | Times smaller | Float ms | int8 ms | Speed-up | Same top class |"
-    )
+    print("| Model | Recipe | Times smaller | Float ms | int8 ms | Speed-up | Same top class |")
     print("|---|---|---|---|---|---|---|")
     for benchmark in (resnet, distilbert):
         if benchmark.__name__ in sys.argv or len(sys.argv) == 1:

@@ -57,8 +57,9 @@ def processor():
     return "The CPU has VNNI." if "vnni" in flags else "The CPU reports no VNNI."
 
 
-def compressed(model, quantize, batches):
-    config = OptimizationConfig.from_dict({"global_config": {"quantize": quantize}})
+def compressed(model, quantize, batches, by_name=None):
+    rules = {"global_config": {"quantize": quantize}, "module_name_configs": by_name}
+    config = OptimizationConfig.from_dict(rules)
     return compress(copy.deepcopy(model), config, batches)
 
 
