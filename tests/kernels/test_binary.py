@@ -63,6 +63,7 @@ class TestEveryBackend:
         SEEDS, st.sampled_from([(), (0,), (1,), (2, 3), (67,)]), SIZES, SIZES, TRANSFORMS, VALUES
     )
     @example(0, (5,), 9000, 17, SIGN, "normal")
+    @example(0, (67,), 240, 17, SIGN, "normal")
     def test_linear_is_exact(self, seed, batch, columns, outputs, transform, values):
         torch.manual_seed(seed)
         layer = binarized(nn.Linear(columns, outputs, bias=seed % 3 > 0), transform)

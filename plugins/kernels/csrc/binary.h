@@ -94,6 +94,7 @@ INLINE void unfold_sized(Window w, const char *x, i64 pixel, i64 rows, uint32_t 
     Place at = place_of(&w, pixel);
     for (i64 r = 0; r < rows; r++, advance(&w, &at)) {
         char *to = (char *)(unfolded + r * steps);
+        unfolded[(r + 1) * steps - 1] = 0; /* the window may fill only half of it */
         i64 y = at.y * w.stride_y - w.top;
         for (i64 i = 0; i < w.kernel_y; i++, y += w.dilation_y) {
             uint64_t column = at.x * w.stride_x - w.left;
@@ -122,6 +123,7 @@ static void unfold(const BinaryJob *job, i64 pixel, i64 rows, uint32_t *unfolded
     default: UNFOLD(bytes);
     }
 #undef UNFOLD
+    prepare_rows(unfolded, rows, steps);
 }
 
 static int binary(const void *arguments, i64 part, i64 parts) {

@@ -9,6 +9,7 @@ enum { BYTE_STEPS = 31 };
 
 /* With a popcount instruction: xor, count and add, on 4 rows by 4 vectors of accumulators. */
 enum { COUNT_ROWS = 4 };
+#define prepare_rows(x, rows, steps)
 
 #if defined(ISA_NEON)
 enum { SPAN = BYTE_STEPS };
@@ -56,23 +57,68 @@ static void count_tile(const uint32_t *x, i64 rows, const uint32_t *const *weigh
  * (Mula, Kurz and Lemire, "Faster Population Counts Using AVX2 Instructions"). */
 enum { COUNT_ROWS = REGISTERS / 8, SPAN = 8 * BYTE_STEPS };
 
-/* Adds two bits to each bit of `sum`, and returns the carries. */
-INLINE Words add_bits(Words *sum, Words a, Words b) {
-#if defined(ISA_AVX512)
-    /* The carry comes from the new sum, so that neither instruction needs a copy of an operand. */
-    *sum = (Words)_mm512_ternarylogic_epi32((__m512i)*sum, (__m512i)a, (__m512i)b, 0x96);
-    return (Words)_mm512_ternarylogic_epi32((__m512i)a, (__m512i)b, (__m512i)*sum, 0xd4);
-#else
-    Words odd = a ^ b, carry = (a & b) | (odd & *sum);
-    *sum ^= odd;
-    return carry;
-#endif
+/* An adder's first step is the XOR of its two words. For inputs that is done once, here, and for
+ * weights once for all rows: in each run of eight, every second word becomes its pair's XOR. */
+static void prepare_rows(uint32_t *x, i64 rows, i64 steps) {
+    for (i64 r = 0; r < rows; r++, x += steps) {
+        for (i64 k = 0; k < steps / 8 * 8; k += 2) x[k + 1] ^= x[k];
+    }
 }
 
-INLINE Words add_four_words(Words *ones, Words *twos, const uint32_t *x, const Words *w) {
-    Words first = add_bits(ones, w[0] ^ x[0], w[1] ^ x[1]);
-    return add_bits(twos, first, add_bits(ones, w[2] ^ x[2], w[3] ^ x[3]));
+/* add_eight adds eight words of w ^ x to the counters, and returns the carries worth eight. */
+#if defined(ISA_AVX512)
+
+#define LOGIC(a, b, c, table) \
+    (Words) _mm512_ternarylogic_epi32((__m512i)(a), (__m512i)(b), (__m512i)(c), table)
+enum { PARITY = 0x96, CARRY = 0xd4 }; /* CARRY: of two of an adder's inputs and its sum */
+
+INLINE Words add_pair(Words *sum, const uint32_t *x, const Words *w) {
+    Words before = *sum;
+    *sum = LOGIC(before, w[1], _mm512_set1_epi32(x[1]), PARITY);
+    return LOGIC(w[0] ^ x[0], before, *sum, CARRY);
 }
+
+INLINE Words add_bits(Words *sum, Words a, Words b) {
+    *sum = LOGIC(*sum, a, b, PARITY);
+    return LOGIC(a, b, *sum, CARRY);
+}
+
+INLINE Words add_eight(Words *ones, Words *twos, Words *fours, const uint32_t *x, const Words *w) {
+    Words carries[2];
+    EACH(half, 2) {
+        Words first = add_pair(ones, x + 4 * half, w + 4 * half);
+        carries[half] = add_bits(twos, first, add_pair(ones, x + 4 * half + 2, w + 4 * half + 2));
+    }
+    return add_bits(fours, carries[0], carries[1]);
+}
+
+#else
+
+/* Two words a and b, as a and a ^ b. In this form two adders take 8 gates, not 10. */
+typedef struct {
+    Words first, odd;
+} Pair;
+
+INLINE Pair add_pairs(Words *sum, Pair a, Pair b) {
+    Words middle = *sum ^ a.odd, mixed = a.odd | (a.first ^ *sum);
+    *sum = middle ^ b.odd;
+    return (Pair){middle ^ mixed, mixed ^ (~b.odd & (b.first ^ middle))};
+}
+
+INLINE Words add_eight(Words *ones, Words *twos, Words *fours, const uint32_t *x, const Words *w) {
+    Pair carries[2];
+    EACH(half, 2) {
+        int i = 4 * half;
+        carries[half] = add_pairs(ones, (Pair){w[i] ^ x[i], w[i + 1] ^ x[i + 1]},
+                                  (Pair){w[i + 2] ^ x[i + 2], w[i + 3] ^ x[i + 3]});
+    }
+    Pair last = add_pairs(twos, carries[0], carries[1]);
+    Words mixed = last.odd | (last.first ^ *fours);
+    *fours ^= last.odd;
+    return *fours ^ mixed;
+}
+
+#endif
 
 INLINE void count_span(const uint32_t *x, const uint32_t *weights, i64 steps, i64 k, i64 end,
                        Words *totals) {
@@ -81,10 +127,10 @@ INLINE void count_span(const uint32_t *x, const uint32_t *weights, i64 steps, i6
     for (; k + 8 <= end; k += 8) {
         Words w[8];
         EACH(i, 8) w[i] = load_words(weights + (k + i) * PANEL);
+        EACH(i, 4) w[2 * i + 1] ^= w[2 * i];
         EACH(r, COUNT_ROWS) {
-            Words first = add_four_words(&ones[r], &twos[r], x + r * steps + k, w);
-            Words second = add_four_words(&ones[r], &twos[r], x + r * steps + k + 4, w + 4);
-            eights[r] += count_bytes(add_bits(&fours[r], first, second));
+            Words carries = add_eight(&ones[r], &twos[r], &fours[r], x + r * steps + k, w);
+            eights[r] += count_bytes(carries);
         }
     }
     EACH(r, COUNT_ROWS) {
