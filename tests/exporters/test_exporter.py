@@ -141,7 +141,7 @@ def test_separate_processes_write_the_same_bytes(tmp_path):
 import pathlib, sys
 from runner_plugins.exporters.onnx import OnnxExporter
 from tests.exporters.networks import Mixed, build
-model, batches = build(Mixed, {INT8})
+model, batches = build(Mixed, {INT8}, module_name_configs=dict(unused=None))
 OnnxExporter().export(model, batches[0], batches, pathlib.Path(sys.argv[1]))
 """
     for seed in "12":
