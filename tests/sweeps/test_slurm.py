@@ -29,15 +29,16 @@ def waiting_job(folder, running):
 
 def test_a_job_goes_on_exactly_after_a_timeout_and_after_preemption(folder, alone, cluster):
     (folder / "armed").touch()
-    limit = ("hydra.launcher.timeout_min=600", "hydra.launcher.signal_delay_s=3600")
+    limit = ("hydra.launcher.timeout_min=10", "hydra.launcher.signal_delay_s=300")
     environment = {**cluster.environment, "REQUEUED_JOBS_WAIT": "1"}
     running = Running(folder, *WAITING, *limit, environment=environment)
     pid = waiting_job(folder, running)
     [job] = cluster("squeue", "--noheader", "--format=%i").split()
     # With this limit the notice is due, and Slurm sends it on its next check.
-    cluster("scontrol", "update", f"JobId={job}", "TimeLimit=30")
+    cluster("scontrol", "update", f"JobId={job}", "TimeLimit=5")
     assert has_ended(pid, 120)
     cluster.wait_until(lambda: "Restarts=1" in cluster("scontrol", "show", "job", job))
+    cluster("scontrol", "update", f"JobId={job}", "TimeLimit=600")
 
     taken = len(steps(folder))
     running.wait_for(lambda: len(steps(folder)) > taken, 600)
@@ -50,6 +51,7 @@ def test_a_job_goes_on_exactly_after_a_timeout_and_after_preemption(folder, alon
     assert packed(folder) == {alone[0]: alone[1]}
     assert len(steps(folder)) == alone[2], "no step was taken twice"
     assert len(set(steps(folder))) == 3
+    assert "this job is timed-out" in next(folder.glob("outputs/.submitit/*/*.err")).read_text()
 
 
 def test_a_cancelled_job_fails_alone_and_its_baseline_is_taken_over(folder, alone, cluster):
