@@ -57,6 +57,7 @@ def workload(batches):
         data=SimpleNamespace(train=train),
         calibration=lambda: train.head(4),
         inputs=lambda batch: batch,
+        settings=SimpleNamespace(objective=SimpleNamespace(outputs="logits")),
         info=SimpleNamespace(kind="classification"),
     )
 
@@ -137,7 +138,9 @@ def test_model_runs_grow_linearly_with_depth_and_are_not_repeated(tmp_path):
 @pytest.mark.parametrize("classes", [1, 10, 3000])
 def test_the_divergence_is_kullback_leibler(classes):
     model, batches = seeded(lambda: nn.Linear(8, classes)), list(3 * torch.randn(2, 50, 8))
-    reference = Reference(model, batches, logits=True)
+    reference = Reference(model, batches, "logits")
+    squashed = nn.Sequential(model, nn.Sigmoid() if classes == 1 else nn.Softmax(1))
+    of_probabilities = Reference(squashed, batches, "probabilities")
     assert reference.divergence() == 0
     before = model(torch.cat(batches)).detach()
     model.weight.data += 0.03 * torch.randn_like(model.weight)
@@ -145,6 +148,7 @@ def test_the_divergence_is_kullback_leibler(classes):
     kind = torch.distributions.Bernoulli if classes == 1 else torch.distributions.Categorical
     exact = torch.distributions.kl_divergence(kind(logits=before), kind(logits=after)).mean()
     assert reference.divergence() == pytest.approx(float(exact), rel=0.05)
+    assert of_probabilities.divergence() == pytest.approx(float(exact), rel=0.05)
     model.weight.data.fill_(torch.nan)
     assert reference.divergence() == BROKEN
 

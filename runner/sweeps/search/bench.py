@@ -21,7 +21,7 @@ from ...compression.stack import Stack
 from ...compression.transforms import InputTransform
 from ...errors import UserError
 from ...workload import Workload
-from .divergence import Reference
+from .divergence import Outputs, Reference
 from .estimates import Weight, codec_of
 from .units import Unit, find_units
 
@@ -57,7 +57,7 @@ class Bench:
         later = deque(train.head(calibration.count + count), count)
         self._held_out = [workload.inputs(batch) for batch in later]
         self._probes = _FLOPS_IN_ALL / (flops * count)
-        self._reference = Reference(model, self._held_out, logits=_gives_logits(workload))
+        self._reference = Reference(model, self._held_out, _outputs(workload))
         units = find_units(model)
         self._weights = sum(unit.count for unit in units)
         self._curvatures = self._reference.curvatures(
@@ -171,8 +171,9 @@ class Bench:
         yield wave
 
 
-def _gives_logits(workload: Workload) -> bool:
+def _outputs(workload: Workload) -> Outputs:
     try:
-        return workload.info.kind != "regression"
+        has_classes = workload.info.kind != "regression"
     except UserError:  # A LightningModule's batches need not have targets.
-        return False
+        has_classes = False
+    return workload.settings.objective.outputs if has_classes else "values"

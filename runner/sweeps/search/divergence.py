@@ -8,6 +8,7 @@ error as a share of their variance.
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from typing import Literal
 
 import attrs
 import torch
@@ -17,6 +18,7 @@ from torch.nn import functional
 from ...compression.inputs import Inputs, call, main_output
 from ...compression.packed import to_matrix
 
+Outputs = Literal["logits", "probabilities", "values"]
 # With more classes than this, the divergence is estimated on this many sampled ones.
 _CLASSES = 128
 # Stands for outputs that are no longer finite.
@@ -34,15 +36,16 @@ class Curvature:
 class Reference:
     """The float model's answers to some batches, in far less memory than a vocabulary's logits."""
 
-    def __init__(self, model: nn.Module, batches: Sequence[Inputs], *, logits: bool) -> None:
-        self._model, self._batches, self._logits = model, batches, logits
+    def __init__(self, model: nn.Module, batches: Sequence[Inputs], kind: Outputs) -> None:
+        self._model, self._batches, self._kind = model, batches, kind
+        self._logits = kind != "values"
         self._generator = torch.Generator().manual_seed(0)
         self._kept: list[tuple[Tensor, ...]] = []
         self._variance = 1.0
         with torch.no_grad():
             for batch in batches:
                 self._kept.append(self._summary(self._outputs(batch)))
-        if not logits:
+        if not self._logits:
             values = torch.cat([kept[0].flatten() for kept in self._kept])
             self._variance = float(values.var(correction=0)) or 1.0
 
@@ -98,6 +101,9 @@ class Reference:
             return outputs.reshape(-1, 1)
         outputs = outputs[:, None] if outputs.ndim == 1 else outputs
         outputs = (outputs if outputs.ndim <= 3 else outputs.movedim(1, -1)).flatten(0, -2)
+        if self._kind == "probabilities":
+            outputs = torch.cat([1 - outputs, outputs], dim=1) if outputs.shape[1] == 1 else outputs
+            return outputs.clamp(min=1e-12).log()
         return functional.pad(outputs, (1, 0)) if outputs.shape[1] == 1 else outputs
 
     def _summary(self, outputs: Tensor) -> tuple[Tensor, ...]:
