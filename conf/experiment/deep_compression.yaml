@@ -14,17 +14,17 @@ optimizer: {weight_decay: 0.2, fused: true}
 optimization:
   module_name_configs:
     fc1:
-      prune: {sparsity: 0.957, schedule: polynomial, end: 0.55, updates: 60}
-      palettize: {bits: 4, begin: 0.8}
+      prune: {sparsity: 0.94, schedule: polynomial, end: 0.7, updates: 60}
+      palettize: {bits: 4, begin: 0.88}
     fc2:
-      prune: {sparsity: 0.93, schedule: polynomial, end: 0.55, updates: 60}
-      palettize: {bits: 4, begin: 0.8}
+      prune: {sparsity: 0.91, schedule: polynomial, end: 0.7, updates: 60}
+      palettize: {bits: 4, begin: 0.88}
     head:
-      prune: {sparsity: 0.6, schedule: polynomial, end: 0.55, updates: 60}
-      palettize: {bits: 5, begin: 0.8}
+      prune: {sparsity: 0.5, schedule: polynomial, end: 0.7, updates: 60}
+      palettize: {bits: 5, begin: 0.88}
   finetune:
-    epochs: 30
-    lr: 0.006
+    epochs: 24
+    lr: 0.015
     optimizer: {weight_decay: 0.1}
-    distillation: 0.5
+    distillation: 0.7
     temperature: 4
