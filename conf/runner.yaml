@@ -30,6 +30,7 @@ objective:
   score: null
   mode: null
   target: null
+  outputs: logits
 
 resume:
   load: null

@@ -44,6 +44,7 @@ class Batches:
     source: Any
     seed: int
     finish: Callable[[Any], Any] = _unchanged
+    batch_size: int | None = None
     epoch: int = 1
     first: int = 0
     rank: int = 0
@@ -59,9 +60,23 @@ class Batches:
         """The batches in an epoch; for a source without a length that takes one pass."""
         return sum(1 for _ in self.source)
 
+    @property
+    def dataset(self) -> Any:
+        """Users' hooks read this from `trainer.train_dataloader`."""
+        return self.source.dataset if isinstance(self.source, DataLoader) else self.source
+
     def head(self, count: int) -> "Head":
         """The first batches of the first epoch, as often as they are asked for."""
         return Head(attrs.evolve(self, epoch=1, first=0, rank=0, ranks=1), count)
+
+
+class SizedBatches(Batches):
+    @cached_property
+    def count(self) -> int:
+        return len(self.source)
+
+    def __len__(self) -> int:
+        return self.count
 
 
 @attrs.frozen
@@ -150,7 +165,16 @@ def of_dataset(samples: Any, batch_size: int, workers: int, seed: int, *, shuffl
         lonely = len(batches) > 1 and len(batches[-1]) == 1 < batch_size
         return batches[:-1] if lonely else batches
 
-    return IndexedBatches(source=samples, order=order, workers=workers, seed=seed)
+    return IndexedBatches(
+        source=samples, order=order, batch_size=batch_size, workers=workers, seed=seed
+    )
+
+
+def _has_length(loader: Any) -> bool:
+    try:
+        return len(loader) >= 0
+    except (TypeError, NotImplementedError):
+        return False
 
 
 def of_loader(
@@ -159,7 +183,9 @@ def of_loader(
     """A user's loader. A DataLoader keeps its data set, sampler and collation."""
     plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
     if not plain or isinstance(loader.dataset, IterableDataset):
-        return Batches(source=loader, seed=seed, finish=finish)
+        kind = SizedBatches if _has_length(loader) else Batches
+        size = getattr(loader, "batch_size", None)
+        return kind(source=loader, seed=seed, finish=finish, batch_size=size)
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     if batch_size and loader.batch_size:
         sampler = torch.utils.data.BatchSampler(loader.sampler, batch_size, loader.drop_last)
@@ -176,6 +202,7 @@ def of_loader(
     return IndexedBatches(
         source=loader.dataset,
         order=order,
+        batch_size=batch_size or loader.batch_size,
         collate=loader.collate_fn,
         workers=loader.num_workers,
         worker_init=loader.worker_init_fn,

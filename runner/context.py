@@ -22,7 +22,7 @@ from .schema import structure
 from .sources import DataInfo
 from .sweeps.search import config as search_config
 from .sweeps.search.units import Recipes
-from .workload import Workload, is_lightning
+from .workload import Workload
 
 if TYPE_CHECKING:
     from .training.scoring import Score
@@ -54,8 +54,7 @@ class Context:
         data, model = self.workload.data, self.workload.model(None, {})
         recipe = Recipes(model, self.recipe).before_search() if self.search else self.recipe
         plan = make_plan(model, recipe, has_calibration=data.train is not None)
-        if not is_lightning(model):
-            self.workload.try_out(model)
+        self.workload.try_out(model)
         if self.search and self.settings.task == "plan":
             self.search.announce()
         return plan
@@ -86,10 +85,10 @@ class Context:
             return {}
         loop = self.score.loop or ("test" if split == "test" else "validate")
         module = as_lightning(model, self.workload)
-        metrics = evaluate(
-            self.trainers.for_scoring(on_cpu=on_cpu), module, batches, loop, data.module
-        )
-        if self.score.loop == "validate" and split == "test":
+        as_test = loop == "validate" and split == "test"
+        trainer = self.trainers.for_scoring(on_cpu=on_cpu, as_test=as_test)
+        metrics = evaluate(trainer, module, batches, loop, data.module)
+        if as_test:
             metrics = {re.sub("^val_", "test_", name): value for name, value in metrics.items()}
         value = self.score.pick(metrics)
         return metrics if value is None else {**metrics, "score": value}

@@ -55,7 +55,8 @@ def of_source(source: DataSource, settings: Settings) -> Data:
     )
 
 
-def of_datamodule(settings: Settings) -> Data:
+def of_datamodule(settings: Settings, trainer: Any) -> Data:
+    """Its hooks see `trainer` until a real one takes over."""
     node = dict(settings.data)
     known = parameters(locate(node, "data"))
     batch_size = None
@@ -66,6 +67,7 @@ def of_datamodule(settings: Settings) -> Data:
     module = instantiate(node, "data")
     if not hasattr(module, "train_dataloader"):
         raise UserError(f"data._target_: {node['_target_']} is not a LightningDataModule.")
+    module.trainer = trainer
     return of_hooks(module, settings, batch_size)
 
 
@@ -113,7 +115,6 @@ def of_hooks(owner: Any, settings: Settings, batch_size: int | None) -> Data:
                 f"data: {type(owner).__name__} has no test_dataloader and no val_dataloader, "
                 "so nothing could be scored. Add one."
             )
-        log.warning("The data has no test split, so the scores are on its validation split.")
         test = val
     return Data(train=train, val=val, test=test, module=owner if separate else None)
 

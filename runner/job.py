@@ -5,14 +5,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import attrs
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
 from .checkpoints import files
 from .config import fingerprint as fp
-from .config.settings import Node, Settings, check, resolved
+from .config.settings import PYTHON_OBJECT, Node, Resume, check, resolved
 from .context import Context
-from .errors import UserError
+from .durable import write_text
 from .rundir import RunDirectory, directory_for
 
 
@@ -24,10 +25,9 @@ class Runner:
     """
 
     def __init__(self, config: DictConfig) -> None:
-        self._config = config
-        self._arguments: Node = {}
-        self._objects: Node = {}
-        self._context = Context(*self._located())
+        self._config = resolved(config)
+        settings = check(self._config)
+        self._context = Context(settings, RunDirectory(directory_for(settings)))
 
     @property
     def directory(self) -> Path:
@@ -41,7 +41,7 @@ class Runner:
         """Train the float model, or go on with it, and return its last metrics.
 
         The arguments count as overrides of `trainer`, so they can lead to another directory.
-        A higher `max_epochs` after an earlier `train` continues that training.
+        A higher `max_epochs` after an earlier `train` continues from its last checkpoint.
         """
         self._take(trainer_arguments)
         with self._claimed():
@@ -118,38 +118,34 @@ class Runner:
 
         with self._working():
             check_training(context)
-            context.run.claim(context.settings, self._resolved())
+            context.run.claim(context.settings, self._config)
             yield
 
     def _take(self, arguments: Node) -> None:
         """Make Trainer arguments part of the config."""
+        context = self._context
         arguments = {key: value for key, value in arguments.items() if value is not None}
         if not arguments:
             return
-        before = (self._arguments, self._objects)
         objects = {key: value for key, value in arguments.items() if not _is_plain(value)}
-        self._objects = {k: v for k, v in self._objects.items() if k not in arguments} | objects
-        self._arguments = (
-            self._arguments | arguments | {key: _described(objects[key]) for key in objects}
-        )
-        try:
-            old, (settings, run) = self._context.settings, self._located()
-            changed = fp.differences(fp.identity(old), fp.identity(settings))
-            longer = changed == ["trainer.max_epochs"] and settings.max_epochs > old.max_epochs
-            if not changed or (self._context.has_trained and longer):
-                run = self._context.run
-            self._context.move(settings, run, self._objects)
-        except UserError:
-            self._arguments, self._objects = before
-            raise
-
-    def _resolved(self) -> Node:
-        config = resolved(self._config)
-        return {**config, "trainer": {**config.get("trainer", {}), **self._arguments}}
-
-    def _located(self) -> tuple[Settings, RunDirectory]:
-        settings = check(self._resolved())
-        return settings, RunDirectory(directory_for(settings))
+        described = {key: {PYTHON_OBJECT: _described(value)} for key, value in objects.items()}
+        trainer = {**self._config.get("trainer", {}), **arguments, **described}
+        config = {**self._config, "trainer": trainer}
+        old, settings, earlier = context.settings, check(config), context.run
+        changed = fp.differences(fp.identity(old), fp.identity(settings))
+        longer = changed == ["trainer.max_epochs"] and settings.max_epochs > old.max_epochs
+        done = files.scan(earlier.checkpoints) if longer and context.has_trained else []
+        if continues := bool(done) and not settings.run:
+            # As a run of its own, so that the script finds both again when it is repeated.
+            last = max(done, key=lambda saved: saved.next).path
+            config |= {"weights": None, "resume": attrs.asdict(Resume(load=str(last)))}
+            settings = check(config)
+        run = RunDirectory(directory_for(settings))
+        kept = {key: value for key, value in context.objects.items() if key not in arguments}
+        context.move(settings, run, kept | objects)
+        self._config = config
+        if continues and earlier.metrics.exists() and not run.metrics.exists():
+            write_text(run.metrics, earlier.metrics.read_text(encoding="utf-8"))
 
 
 def _is_plain(value: Any) -> bool:

@@ -7,7 +7,7 @@ import re
 import shutil
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import attrs
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
+from . import results
 from .config import digests
 from .config import fingerprint as fp
 from .config.settings import PATH_KEYS, Node, Resume, Settings, lookup
@@ -48,7 +49,7 @@ class State:
 def directory_for(settings: Settings) -> Path:
     """The directory of the run that `settings` describe."""
     if settings.run:
-        return Path(settings.run)
+        return RunDirectory(Path(settings.run)).ours_or_free()
     if settings.task == "report":
         return Path(settings.output_root)
     identity = fp.identity(settings)
@@ -56,9 +57,10 @@ def directory_for(settings: Settings) -> Path:
     if settings.task in ("train", "plan") or RunDirectory(exact).state():
         return exact
     # `task=benchmark benchmark.threads=2` means the same model, measured another way.
+    loose = (*fp.MEASURING, "resume.load")
     for other in sorted(exact.parent.glob(f"{_slug(settings)}-*")):
         state = RunDirectory(other).state(strict=False)
-        if state and fp.without(state.identity, fp.MEASURING) == fp.without(identity, fp.MEASURING):
+        if state and fp.without(state.identity, loose) == fp.without(identity, loose):
             return other
     return exact
 
@@ -105,6 +107,20 @@ class RunDirectory:
             raise UserError(
                 f"{self._state} can't be read: {error}. Move the run directory away to start anew."
             ) from error
+
+    def ours_or_free(self) -> Path:
+        """Refuse a folder of the user's that has files which a run would replace or move."""
+        taken = [*self.products(), self.config, self.metrics, self.checkpoints]
+        with suppress(OSError, ValueError):
+            if results.read(self.result)["status"] == "failed":
+                taken.remove(self.result)
+        names = [path.name for path in taken if path.exists()]
+        if names and not self._state.exists():
+            raise UserError(
+                f'"{self.path}" is no run directory, and holds {", ".join(names)}, which a run '
+                "would replace. Choose a folder of its own."
+            )
+        return self.path
 
     def update(self, **changes: Any) -> None:
         state = self.state()
@@ -160,10 +176,6 @@ class RunDirectory:
         state, identity = self.state(), fp.identity(settings)
         if state and not fp.differences(state.identity, identity) and self.config.exists():
             return
-        if state is None and (self.packed.exists() or any(self.checkpoints.glob("*.ckpt"))):
-            raise UserError(
-                f"{self.path} holds models that no run.json describes. Choose an empty directory."
-            )
         shareable = True
         if state and (self.packed.exists() or any(self.checkpoints.glob("*.ckpt"))):
             longer = self._check_continuation(state.identity, identity)
@@ -174,6 +186,8 @@ class RunDirectory:
             if (path := lookup(config, key)) is not None:
                 OmegaConf.update(saved, key, str(Path(str(path)).absolute()))
         saved.run = None
+        if state is None:
+            self.update(identity=identity)
         write_text(self.config, OmegaConf.to_yaml(saved))
         self.update(identity=identity, shareable=shareable, packed=None)
 

@@ -30,6 +30,10 @@ def execute(config: DictConfig, command: str) -> Result:
     with run.locked(), nullcontext() if settings.run else at_work(Path(settings.output_root)):
         if settings.task == "train":
             result = finished_result(settings, run)
+            if result and settings.resume.load_epoch and not settings.resume.rewind:
+                from .checkpoints.start import check_unused
+
+                check_unused(run, settings)
             if result:
                 log.info("This run is finished; these are its results.")
             result = result or _train(config, run, command)

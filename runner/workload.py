@@ -1,11 +1,12 @@
 """The user's model and data, built from the config. Lightning is imported only if they need it."""
 
 import inspect
+import json
 import logging
 import sys
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 import torch
@@ -22,6 +23,9 @@ from .config.targets import instantiate
 from .errors import UserError, suggest
 from .readers.weights import load_weights
 from .sources import DataInfo
+
+if TYPE_CHECKING:
+    from .training.feed import Feed
 
 log = logging.getLogger(__name__)
 _SIZED = ("input_shape", "num_outputs", "target_scale")
@@ -42,17 +46,30 @@ class Workload:
         # From a packed model. With it, a model can be built without reading the data.
         self.stored_info: DataInfo | None = None
         self._parameters: list[str] = []
-        self._feed: Any = None
+        # For a LightningModule, once one has been built.
+        self.feed: Feed | None = None
+        self._probe: nn.Module
 
     @cached_property
     def data(self) -> data_loading.Data:
         if self.source is not None:
-            return data_loading.of_source(self.source, self.settings)
+            data = data_loading.of_source(self.source, self.settings)
+            if self.stored_info and _as_json(data.info) != _as_json(self.stored_info):
+                raise UserError(
+                    "data: its classes, shape or preprocessing are not those that the packed "
+                    "model was made with. For new files, use task=predict predict.input=FILE."
+                )
+            return data
+        from .training.trainers import contained, throwaway
+
+        with contained():
+            trainer = throwaway()
         if self.settings.data["_target_"] is not None:
-            return data_loading.of_datamodule(self.settings)
+            return data_loading.of_datamodule(self.settings, trainer)
         model = instantiate(self.settings.model, "model")
         if not is_lightning(model):
             raise UserError("data=from_model needs a LightningModule with its own loaders.")
+        model.trainer = trainer  # type: ignore[assignment]
         return data_loading.of_hooks(model, self.settings, self.settings.data.get("batch_size"))
 
     @cached_property
@@ -92,14 +109,19 @@ class Workload:
             )
         if not isinstance(model, nn.Module):
             raise UserError(f"model._target_: {node['_target_']} does not make a torch.nn.Module.")
-        if is_lightning(model):
-            from .training import own_module
-
-            own_module.build_layers(model, module)
-            if self._feed is None:
-                self._feed = own_module.Feed(model)
-                return self.blank(overrides)
         self._parameters = list(inspect.signature(model.forward).parameters)
+        if is_lightning(model):
+            from .training.feed import find_feed
+            from .training.own_module import build_layers
+
+            build_layers(model, module)
+            if self.feed is None:
+                # A step may leave traces in the instance that it ran on, so that one is set aside.
+                self._probe = model.eval()
+                self.feed = find_feed(model, self.first_batch, self._raw_inputs)
+                return self.blank(overrides)
+            if stand_in := self.feed.stand_in(model):
+                model.forward = stand_in
         if any(map(nn.parameter.is_lazy, model.parameters())):
             with torch.no_grad():
                 call(model.eval(), self.inputs(self.first_batch))
@@ -161,8 +183,19 @@ class Workload:
 
     def inputs(self, batch: Any) -> Inputs:
         """What `forward` receives for a batch."""
-        fed: Inputs | None = self._feed(batch) if self._feed else None
-        return self.split(batch)[0] if fed is None else fed
+        if self.feed is None:
+            return self._raw_inputs(batch)
+        return self.feed.inputs(self._probe, batch, self._raw_inputs)
+
+    def _raw_inputs(self, batch: Any) -> Inputs:
+        return self.split(batch)[0]
+
+    def require_forward(self, purpose: str) -> None:
+        if self.feed and self.feed.route == "step":
+            raise UserError(
+                f"model: {purpose} needs a forward that computes what the module's step does. "
+                "Write one, and call it as self(x) in the step."
+            )
 
     def calibration(self) -> Head | None:
         """Inputs from the training split; the same ones each time it is read."""
@@ -196,6 +229,10 @@ class Workload:
                 f"model: {type(model).__name__} can't run on a batch of the data ({shapes}): "
                 f"{type(error).__name__}: {error}"
             ) from error
+
+
+def _as_json(info: Any) -> str:
+    return json.dumps(attrs.asdict(info), sort_keys=True)
 
 
 def restore(model: nn.Module, state: Mapping[str, Any], checkpoint: Saved) -> None:

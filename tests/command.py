@@ -1,5 +1,6 @@
 """The real command in a process of its own, forked from one that has done the slow imports."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
 
 _forks = multiprocessing.get_context("forkserver")
@@ -77,6 +79,9 @@ class Running:
         self._process = _forks.Process(
             target=_main, args=(words, cwd, self._file.name, environment or {})
         )
+        # The server finds `tests.warm` in its working directory, and says nothing if it doesn't.
+        with contextlib.chdir(Path(__file__).parents[1]):
+            forkserver.ensure_running()
         self._process.start()
         self.pid = self._process.pid
 

@@ -159,6 +159,7 @@ def test_a_nan_loss_fails_the_run_with_its_step(project):
         ("trainer.max_epoch=1", 'Did you mean "max_epochs"'),
         ("trainer.precision=17", "17"),
         ("data=npz", "data.path"),
+        ("scheduler.monitor=val_los", 'Did you mean "val_loss"'),
         ("trainer.strategy=fsdp", "sharded weights"),
         ("optimizer.lr=-1", "Invalid learning rate"),
         ("optimizer.beta=1", 'Did you mean "betas"'),

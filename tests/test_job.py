@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -55,10 +56,16 @@ def test_fit_test_and_predict_share_one_trainer_and_the_commands_directory(job, 
 
 
 def test_a_second_fit_gets_a_new_trainer_and_really_trains(job):
-    first, directory = job.train(), job.directory
+    first = job.train()
     assert job.train() == first
     assert job.train(max_epochs=4)["val_loss"] < first["val_loss"]
-    assert (job.trainer_builds, job.directory) == (2, directory)
+    assert job.trainer_builds == 2
+    assert not (job.directory / "checkpoints/model.002.ckpt").exists()
+    repeated = runner.Runner(runner.compose(QUICK))
+    repeated.train()
+    repeated.train(max_epochs=4)
+    assert (repeated.trainer_builds, repeated.directory) == (0, job.directory)
+    directory = job.directory
     job.train(accumulate_grad_batches=2, deterministic=True)
     assert job.trainer_builds == 3
     assert job.directory != directory
@@ -73,6 +80,7 @@ def test_callback_objects_are_called_and_a_wrong_argument_changes_nothing(job):
     callback = L.pytorch.callbacks.LambdaCallback(on_train_epoch_end=lambda *_: epochs.append(1))
     job.train(callbacks=[callback])
     assert len(epochs) == 2
+    assert "test_accuracy" in run(Path.cwd(), f"run={job.directory.absolute()}", "task=eval").output
 
 
 @pytest.mark.parametrize("finetune", [0, 2])
@@ -83,12 +91,13 @@ def test_optimization_callback_in_a_trainer_of_ones_own(tmp_path, finetune):
     trainer = L.Trainer(
         max_epochs=2,
         logger=False,
-        enable_checkpointing=False,
+        default_root_dir=tmp_path,
         enable_progress_bar=False,
         callbacks=[runner.OptimizationCallback(config)],
     )
     trainer.fit(model, loader)
-    assert trainer.validate(model, loader, verbose=False)[0]["val/hits"] > 0.7
+    best = "best" if finetune else None
+    assert trainer.validate(model, loader, best, verbose=False)[0]["val/hits"] > 0.7
     weight = model.net[0].weight
     assert (weight == 0).float().mean() >= 0.5
     assert len(weight[0].unique()) <= 16

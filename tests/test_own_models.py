@@ -1,5 +1,6 @@
 """Users' models and data modules, as they are."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -101,3 +102,43 @@ def test_a_failed_export_keeps_the_packed_file_and_the_results(project):
 def test_torch_compile(project):
     arguments = (*TOY, "optimization=int4", "optimization.finetune.epochs=1", "compile=true")
     assert run(project, *arguments).result["optimized"]["score"] > 0.75
+
+
+def test_a_step_that_calls_its_layers_in_turn_predicts_what_it_scores(project):
+    arguments = (*INT8, "model._target_=toy.Layers", "data._target_=toy.Augmenting")
+    ended = run(project, *arguments, "trainer.limit_val_batches=1")
+    run(project, f"run={ended.directory}", "task=predict", "predict.output=p.npz")
+    outputs = torch.from_numpy(np.load(project / "p.npz")["outputs"])
+    assert ended.result["optimized"]["score"] == accuracy(lambda _: outputs)
+    assert ended.result["optimized"]["score"] == pytest.approx(
+        ended.result["baseline"]["score"], abs=0.03
+    )
+
+
+def test_a_step_that_no_forward_repeats_is_compressed_but_not_exported(project):
+    ended = run(project, *INT8, "model._target_=toy.Layers", "+model.skip=true", "exporter=onnx")
+    assert ended.result["optimized"]["score"] == pytest.approx(
+        ended.result["baseline"]["score"], abs=0.03
+    )
+    assert "needs a forward" in ended.result["export"]["error"]
+    assert "whole step" in ended.output
+
+
+def test_a_custom_loss_does_not_broadcast(project):
+    x = np.random.default_rng(0).normal(size=(256, 8)).astype("float32")
+    np.savez(project / "d.npz", x_train=x, y_train=x[:, 0], x_test=x, y_test=x[:, 0])
+    arguments = ("model._target_=toy.Value", "data=npz", "data.path=d.npz", "optimizer.lr=0.3")
+    ended = run(project, *TOY, *arguments, "objective.loss={_target_:torch.nn.MSELoss}")
+    assert ended.result["baseline"]["score"] < 0.3
+    refused = run(project, *TOY, *arguments, "task=predict", "predict.output=d.npz", code=2)
+    assert "would change data.path" in refused.output
+
+
+def test_one_output_for_three_classes_is_refused(project):
+    assert "one output" in run(project, *TOY, "model._target_=toy.Value", code=2).output
+
+
+def test_a_folder_with_the_users_own_files_is_not_taken_over(project):
+    (project / "config.yaml").write_text("mine: 1")
+    assert "holds config.yaml" in run(project, *TOY, "hydra.run.dir=.", code=2).output
+    assert (project / "config.yaml").read_text() == "mine: 1"

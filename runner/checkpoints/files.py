@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import struct
 import zipfile
@@ -26,6 +27,7 @@ FORMAT = 1
 KEY = "shrink_runner"
 # The zip comment: its length, a mark, and the CRC-32 of every byte before the length.
 _SEAL = struct.Struct("<H4sI")
+_NAME = re.compile(r"(model(\.pretrain)?|partial\.\d+)\.\d+\.ckpt")
 _MARK = b"SRCK"
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size)
 _reported: set[str] = set()
@@ -95,6 +97,9 @@ def scan(folder: Path) -> list[Saved]:
     """The valid checkpoints in a folder. Damaged ones are set aside."""
     found = []
     for path in sorted(folder.glob("*.ckpt")):
+        # A callback of the user's may write its own checkpoints here.
+        if not _NAME.fullmatch(path.name):
+            continue
         try:
             found.append(inspect(path))
         except (UserError, PermissionError, MemoryError):

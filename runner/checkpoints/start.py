@@ -8,7 +8,7 @@ from ..config.settings import Resume, Settings
 from ..errors import UserError
 from ..rundir import RunDirectory
 from . import files
-from .decision import Start, decide
+from .decision import Start, decide, final_epoch
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,15 @@ def for_training(run: RunDirectory, settings: Settings, batches_per_epoch: int) 
                 f"resume.start_batch={resume.start_batch}: an epoch has {batches_per_epoch} "
                 "batches, counted from 0. Choose one of them."
             )
-        _record_rewind(run, _decide(run, settings, resume, training=True), resume)
+        start = _decide(run, settings, resume, training=True)
+        last = final_epoch(resume, settings.max_epochs)
+        at_end = start.source == "own" and start.checkpoint and start.checkpoint.epoch == last
+        if start.epoch > last and not at_end and files.scan(run.checkpoints):
+            raise UserError(
+                f"resume.start_epoch={start.epoch}: that is after the last epoch, {last}, so "
+                "nothing would train. Choose an earlier one."
+            )
+        _record_rewind(run, start, resume)
     state = run.state()
     if not (state and state.rewind):
         return _decide(run, settings, resume, training=True)
@@ -47,6 +55,11 @@ def for_training(run: RunDirectory, settings: Settings, batches_per_epoch: int) 
     source = files.inspect(archive / "start.ckpt") if (archive / "start.ckpt").exists() else None
     source = source and attrs.evolve(source, stopped=False)
     return Start(rewind["source"], source, *position, tuple(rewind["ignored"]))
+
+
+def check_unused(run: RunDirectory, settings: Settings) -> None:
+    """On a finished run `resume.load_epoch` does nothing, but its epoch must exist."""
+    log.info("Nothing to train%s", ignoring(_decide(run, settings, settings.resume, training=True)))
 
 
 def ignoring(start: Start) -> str:

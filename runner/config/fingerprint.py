@@ -39,19 +39,24 @@ def identity(settings: Settings) -> Identity:
         neutral = tuple(key for key in neutral if key != "resume.load_epoch")
     defaults = dict(flatten(_DEFAULTS))
     root = Path(settings.output_root)
+    # Null is the same as absent, except in a rule, and as an argument of the user's own class.
+    explicit = tuple(
+        group
+        for group in ("optimization", "model", "data")
+        if not str(getattr(settings, group).get("_target_")).startswith("runner_plugins.")
+    )
     found = {}
     for key, value in flatten(attrs.asdict(settings, recurse=False)):
         if _under(key, neutral) or (key in defaults and defaults[key] == value):
             continue
-        # Null is the same as absent, except in a rule, where it means "stays float".
-        if value in (None, {}, []) and not key.startswith("optimization."):
+        if (value is None and not _under(key, explicit)) or ("." not in key and value in ({}, [])):
             continue
         if isinstance(value, str):
             if key.endswith("._target_") or key.startswith("plugins."):
                 code = digests.of_source(value)
                 value = f"{value} (code {code[:16]})" if code else value
             elif _under(key, ("model", "data", *PATH_KEYS)) and _exists(value):
-                content = f"(content {digests.of_path(Path(value), root)[:16]})"
+                content = f"(content {digests.of_path(Path(value).expanduser(), root)[:16]})"
                 value = content if key in PATH_KEYS else f"{value} {content}"
         found[key] = value
     return found
@@ -96,6 +101,7 @@ def _under(key: str, parents: tuple[str, ...]) -> bool:
 
 def _exists(text: str) -> bool:
     try:
-        return bool(text.strip("/\\")) and (Path(text).is_file() or Path(text).is_dir())
-    except (OSError, ValueError):
+        path = Path(text).expanduser()
+        return bool(text.strip("/\\~")) and (path.is_file() or path.is_dir())
+    except (OSError, ValueError, RuntimeError):
         return False

@@ -1,5 +1,6 @@
 """Hydra's config loader, with the overrides that the product adds and errors that name a fix."""
 
+import copy
 import re
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from .targets import import_plugins
 # Their keys are checked by name later, so a key that the YAML does not list needs no "+".
 _OPEN = ("trainer.", "optimization.", "data.", "optimizer.", "scheduler.", "objective.")
 # What a command on an existing run decides for itself, whatever the run was made with.
-_OWN = ("task", "run", "resume", "predict")
+_OWN = ("task", "run", "predict")
 _OF_THE_EXTRA = ("joblib", "submitit_local", "submitit_slurm")
 
 
@@ -62,11 +63,15 @@ class Loader(ConfigLoaderImpl):
             ]
             single = [o for o in parsed if not o.is_sweep_override()]
             with open_dict(config):
+                named = bool(config.get("run"))
                 _take_run_directory(config, run_mode)
-                if config.get("run") and config.get("task") not in ("train", "report"):
-                    _take_saved_config(config, single)
+                saved = _saved_config(config, named)
+                if saved is not None:
+                    _start_from(saved, config, single)
                 import_plugins(_plugins(config))
                 _apply_module_rules(config, single)
+                if saved is not None and config.task not in ("train", "plan"):
+                    _refuse_another_recipe(saved, config)
                 _settle_paths(config)
         except (HydraException, OmegaConfBaseException) as error:
             raise UserError(self._explain(error, config_name, overrides)) from error
@@ -130,19 +135,37 @@ def _take_run_directory(config: DictConfig, mode: RunMode) -> None:
         )
 
 
-def _take_saved_config(config: DictConfig, overrides: list[Override]) -> None:
-    """Work on an existing run starts from the config that it was made with."""
-    file = Path(config.run).expanduser() / "config.yaml"
-    if not file.is_file():
-        if any(override.key_or_group == "hydra.run.dir" for override in overrides):
-            return
-        raise UserError(f'run: "{config.run}" is no run directory: it has no config.yaml.')
-    saved = OmegaConf.create(load_yaml(file))
-    for key in (*_OWN, *(override.key_or_group for override in overrides)):
-        if key.split(".")[0] in saved and not module_rules.table_of(key):
-            OmegaConf.update(saved, key, OmegaConf.select(config, key), merge=False)
-    for name in saved:
-        config[name] = saved[name]
+def _saved_config(config: DictConfig, named: bool) -> DictConfig | None:
+    """Work on an existing run starts from the config that it was made with.
+
+    `hydra.run.dir` only says where to write, so unlike `run` it may name a new directory.
+    """
+    if not config.get("run") or config.get("task") == "report":
+        return None
+    folder = Path(config.run).expanduser()
+    if (folder / "run.json").is_file() and (named or config.get("task") != "train"):
+        return DictConfig(load_yaml(folder / "config.yaml"))
+    if named:
+        raise UserError(f'run: "{config.run}" is no run directory: it has no run.json.')
+    return None
+
+
+def _start_from(saved: DictConfig, config: DictConfig, overrides: list[Override]) -> None:
+    merged = copy.deepcopy(saved)
+    own = _OWN if config.task == "train" else (*_OWN, "resume")
+    for key in (*own, *(override.key_or_group for override in overrides)):
+        if key.split(".")[0] in merged and not module_rules.table_of(key):
+            OmegaConf.update(merged, key, OmegaConf.select(config, key), merge=False)
+    for name in merged:
+        config[name] = merged[name]
+
+
+def _refuse_another_recipe(saved: DictConfig, config: DictConfig) -> None:
+    if config.optimization != saved.optimization:
+        raise UserError(
+            f"optimization: {config.run} was compressed with another recipe, and "
+            f"task={config.task} uses its packed model. Leave the recipe out, or train with it."
+        )
 
 
 def _apply_module_rules(config: DictConfig, overrides: list[Override]) -> None:

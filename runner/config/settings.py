@@ -14,6 +14,8 @@ from ..schema import Count, Positive, Range, structure
 # A config node that is instantiated: `_target_` and its arguments.
 Node = dict[str, Any]
 PATH_KEYS = ("weights", "data.path", "resume.load")
+# The only key of a node that stands for an object given in Python, and describes it.
+PYTHON_OBJECT = "python_object"
 RUN_DIRECTORY = "<run directory>"
 # Stands for "no limit" in counts of epochs and steps.
 ENDLESS = 10**9
@@ -54,6 +56,7 @@ class Objective:
     score: str | None = None
     mode: Literal["max", "min"] | None = None
     target: str | None = None
+    outputs: Literal["logits", "probabilities"] = "logits"
 
 
 @frozen

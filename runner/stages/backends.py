@@ -19,8 +19,7 @@ from ..context import Context
 from ..errors import UserError
 from ..exporting import ExportReport, Session
 from ..text import size
-from ..training.own_module import entries, replaced
-from ..workload import is_lightning
+from ..training.own_module import replaced
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +86,7 @@ def export_in_use(context: Context) -> Path:
 def _export(context: Context, model: nn.Module, path: Path) -> ExportReport:
     assert context.exporter is not None
     workload = context.workload
+    workload.require_forward("an export")
     return context.exporter.export(model, workload.example(2), workload.calibration() or (), path)
 
 
@@ -126,8 +126,9 @@ def _score_session(
         filled = [next(answers) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         return tree_unflatten(filled, structure)
 
-    doors = entries(model) if is_lightning(model) else [model]
-    doors = [door for door in doors if door is model or _answers_alike(door, example, outputs)]
+    # A step may call a child, such as `self.net`, that is the whole network.
+    children = model.children() if context.workload.feed else ()
+    doors = [model, *(child for child in children if _answers_alike(child, example, outputs))]
     with ExitStack() as stack:
         for door in doors:
             stack.enter_context(replaced(door, "forward", forward))

@@ -79,7 +79,7 @@ def measure(context: Context, checkpoint: Saved | None) -> dict[str, Any]:
             "contended": contended,
             "latency_ms": {name: latency.p50 for name, latency in times.items()},
         },
-        "notes": notes + _setbacks(baseline, optimized),
+        "notes": [*_caveats(context, checkpoint), *notes, *_setbacks(baseline, optimized)],
     }
 
 
@@ -150,6 +150,20 @@ def _module_row(row: dict[str, Any], backend: Backend) -> dict[str, Any]:
     kernel = None if name in backend.reasons else backend.kernels.get(name)
     reason = backend.reasons.get(name, "torch computes with the dequantized weight")
     return {**row, "kernel": kernel, "no_kernel": reason if row["methods"] and not kernel else None}
+
+
+def _caveats(context: Context, checkpoint: Saved | None) -> list[str]:
+    data, feed = context.workload.data, context.workload.feed
+    caveats = {
+        "The data has no test split, so the scores are on its validation split.": (
+            data.test is data.val
+        ),
+        "Nothing was trained or loaded: the weights are those that the model's class gave it.": (
+            checkpoint is None and context.settings.weights is None
+        ),
+        "The latencies are of the module's whole step.": feed and feed.route == "step",
+    }
+    return [caveat for caveat, holds in caveats.items() if holds]
 
 
 def _setbacks(baseline: dict[str, Any], optimized: dict[str, Any]) -> list[str]:

@@ -15,7 +15,7 @@ from ..durable import atomic_path
 from ..errors import UserError
 from ..sources import DataInfo
 from ..text import spreadsheet_text
-from ..training.supervised import Predictor, class_axis
+from ..training.supervised import Predictor, as_logits, class_axis, warn_of_probabilities
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +26,12 @@ def predict(context: Context) -> Tensor:
     output = Path(options.output or context.run.path / "predictions.csv")
     if output.suffix.lower() not in (".csv", ".npz"):
         raise UserError(f'predict.output: "{output}" must end in .csv or .npz.')
-    if options.input and output.resolve() == Path(options.input).resolve():
-        raise UserError(f'predict.output: "{output}" is also predict.input. Choose another file.')
+    read = {"predict.input": options.input, "data.path": context.settings.data.get("path")}
+    for key, path in read.items():
+        if options.output and path and output.resolve().is_relative_to(Path(path).resolve()):
+            raise UserError(f'predict.output: "{output}" would change {key}. Choose another place.')
     model = context.model_in_use()[0]
+    workload.require_forward("predicting")
     info = _info(context)
     names = None
     if options.input is None:
@@ -50,7 +53,11 @@ def predict(context: Context) -> Tensor:
 
     columns: dict[str, Any] = {"input": np.array(names or range(len(outputs)))}
     if info and kind == "classification":
-        columns |= _classes(outputs, info)
+        if context.settings.objective.outputs == "probabilities":
+            columns |= _classes(as_logits(outputs), info)
+        else:
+            warn_of_probabilities(outputs)
+            columns |= _classes(outputs, info)
     with atomic_path(output) as partial:
         if output.suffix.lower() == ".npz":
             with partial.open("wb") as file:

@@ -10,7 +10,7 @@ from ..checkpoints import files, start
 from ..checkpoints.decision import Saved, Start, final_epoch
 from ..compression.config import OptimizationConfig
 from ..context import Context
-from ..errors import UserError
+from ..errors import UserError, suggest
 from ..sweeps.baselines import shared_training
 from ..sweeps.search import stage as search
 from ..training import distributed, optimizers
@@ -45,16 +45,25 @@ def check(context: Context) -> None:
     for recipe in recipes:
         if recipe or not is_lightning(model):
             optimizers.configure(model.parameters(), *fitting.optimizer_nodes(settings, recipe), 10)
+    if finetune.distillation:
+        workload.require_forward("distillation")
+    if is_lightning(model):
+        log.info("%s brings its own loss, optimizers and schedulers", type(model).__name__)
     if settings.max_epochs:
         _check_monitors(context)
 
 
 def _check_monitors(context: Context) -> None:
     nodes = {f"callbacks.{name}": node for name, node in context.settings.callbacks.items()}
-    if context.workload.data.val is None:
-        for path, node in {**nodes, "scheduler": context.settings.scheduler}.items():
-            if str((node or {}).get("monitor")).startswith("val"):
-                raise UserError(f"{path}.monitor: the data has no validation split. Add one.")
+    known = () if context.workload.data.val is None else context.score.monitors
+    if plain := context.workload.feed is None:
+        nodes["scheduler"] = context.settings.scheduler
+    for path, node in nodes.items():
+        name = (node or {}).get("monitor")
+        # What a LightningModule logs in training is not known yet.
+        if isinstance(name, str) and name not in known and (plain or name.startswith("val")):
+            cause = f"is not logged.{suggest(name, known)}" if known else "needs validation data."
+            raise UserError(f'{path}.monitor: "{name}" {cause}')
 
 
 def train(context: Context) -> tuple[Saved | None, Outcome]:

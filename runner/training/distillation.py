@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..compression.inputs import Inputs, call, main_output
+from .own_module import replaced
 from .supervised import class_axis
 
 
@@ -23,6 +24,7 @@ def distilled(
 ) -> Callable[..., Any]:
     """Wrap a training step. Without a temperature the outputs are values, not class logits."""
     teacher.eval().requires_grad_(False)
+    forward = student.forward
 
     @functools.wraps(step)
     def training_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +32,8 @@ def distilled(
         with student.register_forward_hook(lambda _, *seen: calls.append(seen), with_kwargs=True):
             result = step(batch, *args, **kwargs)
             if not calls:
-                call(student, inputs(batch))
+                with replaced(student, "forward", forward):
+                    call(student, inputs(batch))
         call_args, call_kwargs, outputs = calls[0]
         ours = main_output(outputs)
         with torch.no_grad():

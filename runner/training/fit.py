@@ -2,12 +2,14 @@
 
 import logging
 import math
+from collections.abc import Sized
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
 import attrs
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from .. import signals
@@ -23,7 +25,7 @@ from ..workload import Workload, restore
 from . import optimizers, position
 from .distillation import distilled
 from .optimization_callback import RecipeSteps
-from .own_module import layers_kept, replaced
+from .own_module import in_trainer, join, replaced
 from .resumable import Course, Resumable
 from .scoring import Score, as_lightning
 from .trainers import Trainers
@@ -57,8 +59,8 @@ def batches_per_epoch(batches: Batches, trainer: Node) -> int:
     limit = trainer.get("fast_dev_run") or trainer.get("overfit_batches")
     limit = limit or trainer.get("limit_train_batches")
     if isinstance(limit, int):
-        return min(limit, batches.count) if isinstance(batches, IndexedBatches) else limit
-    if not isinstance(batches, IndexedBatches) and trainer.get("max_steps", -1) not in (None, -1):
+        return min(limit, batches.count) if isinstance(batches, Sized) else limit
+    if not isinstance(batches, Sized) and trainer.get("max_steps", -1) not in (None, -1):
         return ENDLESS
     return batches.count if limit is None else int(batches.count * limit)
 
@@ -154,19 +156,21 @@ def run(workload: Workload, trainers: Trainers, fit: Fit, rank: int = 0, ranks: 
     if recipe:
         own.append(RecipeSteps(network, lambda _: (course.done, course.total)))
     trainer = trainers.for_fit(own, finetune=recipe is not None, **limits)
-    trainer.datamodule = workload.data.module  # type: ignore[attr-defined]
+    join(trainer, workload.data.module)
     position.place(trainer, start.epoch, start.batch, step, per_epoch)
     if settings.compile:
         network.compile()
 
     with ExitStack() as stack:
         stack.enter_context(signals.handled())
-        stack.enter_context(layers_kept(module))
         for name, hook in _hooks(module, network, workload, fit, recipe, course.total).items():
             stack.enter_context(replaced(module, name, hook))
+        stack.enter_context(in_trainer(module))
         validates = type(module).validation_step is not LightningModule.validation_step
         try:
             trainer.fit(module, batches, workload.data.val if validates else None)
+        except MisconfigurationException as error:
+            raise UserError(f"Lightning refused the setup: {error}") from error
         except Exception:
             # A signal to all of a job's processes also ends the loader's workers.
             if not resumable.signal:

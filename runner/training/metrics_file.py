@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers.logger import DummyLogger
 
 from ..durable import sync, write_text
 from ..text import spreadsheet_text
@@ -39,6 +40,11 @@ class CsvLogger(Logger):
     @property
     def save_dir(self) -> str:
         return str(self._path.parent)
+
+    @property
+    def experiment(self) -> Any:
+        """Takes any call and does nothing, for modules that write to TensorBoard's directly."""
+        return DummyLogger().experiment
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """config.yaml holds them."""

@@ -1,28 +1,28 @@
 """Driving a compression recipe from a Trainer."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 
+from ..compression.attach import detach
 from ..compression.config import OptimizationConfig
 from ..compression.inputs import Inputs
 from ..compression.lifecycle import attach, calibrate, compress, finalize, set_step
 from ..compression.plan import make_plan
 from ..errors import UserError
-from .own_module import Feed, layers_kept, missing_forward, replaced
+from .feed import find_feed
+from .own_module import layers_kept, replaced
 
 _CALIBRATION_BATCHES = 16
-
-
-def _callable(module: LightningModule) -> AbstractContextManager[None]:
-    forward = missing_forward(module)
-    return replaced(module, "forward", forward) if forward else nullcontext()
 
 
 class RecipeSteps(Callback):
@@ -73,6 +73,9 @@ class OptimizationCallback(Callback):
         self._hooks = ExitStack()
         if self._planned:
             self._hooks.enter_context(layers_kept(pl_module))
+            if self._trains:
+                hook = partial(self._reattach, pl_module, pl_module.on_load_checkpoint)
+                self._hooks.enter_context(replaced(pl_module, "on_load_checkpoint", hook))
             return
         build = pl_module.configure_model
 
@@ -91,8 +94,8 @@ class OptimizationCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._trains:
-            with _callable(pl_module):
-                calibrate(pl_module, self._inputs(trainer, pl_module), training=True)
+            with self._inputs(trainer, pl_module) as inputs:
+                calibrate(pl_module, inputs, training=True)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -104,8 +107,8 @@ class OptimizationCallback(Callback):
         if self._trains:
             finalize(pl_module)
         else:
-            with _callable(pl_module):
-                compress(pl_module, self.config, self._inputs(trainer, pl_module))
+            with self._inputs(trainer, pl_module) as inputs:
+                compress(pl_module, self.config, inputs)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._unhook()
@@ -113,23 +116,36 @@ class OptimizationCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, error: Any) -> None:
         self._unhook()
 
+    def _reattach(self, module: LightningModule, hook: Callable[[Any], None], content: Any) -> None:
+        """A checkpoint from the fit holds trainable stacks, which its end has frozen since."""
+        detach(module)
+        attach(module, make_plan(module, self.config, has_calibration=True))
+        hook(content)
+        assert self._hooks is not None
+        self._hooks.callback(finalize, module)
+
     def _unhook(self) -> None:
         if self._hooks:
             self._hooks.close()
         self._hooks = None
 
-    def _inputs(self, trainer: Trainer, module: LightningModule) -> Iterable[Inputs]:
+    @contextmanager
+    def _inputs(self, trainer: Trainer, module: LightningModule) -> Iterator[Iterable[Inputs]]:
+        """The calibration inputs, while the module has a `forward` that takes them."""
         if self._calibration is not None:
-            return self._calibration
+            yield self._calibration
+            return
+        first = itertools.islice(trainer.train_dataloader or (), _CALIBRATION_BATCHES)
+        # Under DDP each process sees other batches, but all must arrive at the same weights.
+        batches = [
+            module.transfer_batch_to_device(batch, module.device, 0)
+            for batch in trainer.strategy.broadcast(list(first))
+        ]
         modes = {part: part.training for part in module.modules()}
-        feed, found = Feed(module), []
-        for batch in itertools.islice(trainer.train_dataloader or (), _CALIBRATION_BATCHES):
-            batch = module.transfer_batch_to_device(batch, module.device, 0)
-            inputs = feed(batch)
-            if inputs is None and not isinstance(batch, list | tuple):
-                raise UserError("OptimizationCallback: give calibration=, inputs for `forward`.")
-            found.append(batch[0] if inputs is None else inputs)
+        with torch.random.fork_rng():
+            feed = find_feed(module.eval(), batches[0], itemgetter(0))
+        inputs = [feed.inputs(module, batch, itemgetter(0)) for batch in batches]
         for part, mode in modes.items():
             part.training = mode
-        # Under DDP each process sees other batches, but all must arrive at the same weights.
-        return trainer.strategy.broadcast(found)
+        with replaced(module, "forward", feed.stand_in(module) or module.forward):
+            yield inputs

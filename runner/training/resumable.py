@@ -19,7 +19,7 @@ from ..checkpoints.decision import Saved
 from ..checkpoints.retention import expendable
 from ..config.settings import Checkpointing
 from ..errors import UserError
-from . import optimizers, position
+from . import epoch_metrics, optimizers, position
 from .metrics_file import CsvLogger
 from .scoring import Score
 
@@ -70,6 +70,7 @@ class Resumable(Callback):
     _on_disk: list[Saved] = attrs.field(init=False, factory=list)
     _csv: CsvLogger | None = attrs.field(init=False, default=None)
     _losses: list[tuple[int, Tensor]] = attrs.field(init=False, factory=list)
+    _earlier: dict[str, Any] | None = attrs.field(init=False, default=None)
     _unsaved: bool = attrs.field(init=False, default=False)
     _due_at: float = attrs.field(init=False, default=0.0)
 
@@ -102,8 +103,12 @@ class Resumable(Callback):
         if self.content is not None:
             # The hooks of the epoch's start ran before the checkpoint too; undo their second run.
             self._restore(trainer, pl_module)
-            self.content = None
-        elif self._unsaved and batch_idx % trainer.accumulate_grad_batches == 0:
+            if earlier := self.content.get("epoch_metrics"):
+                epoch_metrics.restore_metrics(pl_module, earlier)
+            self.content, self._earlier = None, earlier
+        else:
+            self._add_earlier(trainer)
+        if self._unsaved and batch_idx % trainer.accumulate_grad_batches == 0:
             steps = self.rules.every_n_steps
             due = self.course.done % steps == 0 if steps else time.monotonic() >= self._due_at
             due, stop = self._agree(trainer, due)
@@ -124,6 +129,14 @@ class Resumable(Callback):
             self._losses.append((trainer.global_step + (not stepped), loss.detach().sum()))
         if len(self._losses) >= _LOSSES_PER_CHECK:
             self._check_losses()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._add_earlier(trainer)
+
+    def _add_earlier(self, trainer: Trainer) -> None:
+        if self._earlier:
+            epoch_metrics.add_logged(trainer, self._earlier)
+            self._earlier = None
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Later than `on_train_end`, in which others may still change the weights."""
@@ -192,6 +205,8 @@ class Resumable(Callback):
             "metrics": dict(trainer.callback_metrics),
             "should_stop": trainer.should_stop,
         }
+        if batch is not None:
+            content["epoch_metrics"] = epoch_metrics.dump(trainer)
         if not module.automatic_optimization:
             # Such a module may be in the middle of accumulating.
             content["gradients"] = [parameter.grad for parameter in module.parameters()]

@@ -12,7 +12,7 @@ from torch import nn
 from ..batches import Batches, Head
 from ..errors import UserError, suggest
 from ..workload import Workload
-from .own_module import layers_kept
+from .own_module import in_trainer, join
 from .supervised import SCORES, Supervised
 from .trainers import throwaway
 
@@ -26,12 +26,14 @@ class Score:
     """A metric's name, without a `val_` or `test_` prefix, and its direction.
 
     Attributes:
-        loop: the only loop of a user's LightningModule that logs it.
+        loop: the loop that logs it, if only one of the two does.
+        monitors: all that validation logs.
     """
 
     name: str
     mode: str
     loop: str | None = None
+    monitors: tuple[str, ...] = ()
 
     def pick(self, metrics: dict[str, Any]) -> float | None:
         values = [value for key, value in metrics.items() if _names(key, self.name)]
@@ -53,8 +55,8 @@ def as_lightning(model: nn.Module, workload: Workload) -> LightningModule:
 def evaluate(
     trainer: Trainer, module: LightningModule, batches: Batches | Head, loop: str, datamodule: Any
 ) -> dict[str, float]:
-    trainer.datamodule = datamodule  # type: ignore[attr-defined]
-    with layers_kept(module):
+    join(trainer, datamodule)
+    with in_trainer(module):
         results = getattr(trainer, loop)(module, dataloaders=batches, verbose=False)
     return dict(results[0]) if results else {}
 
@@ -63,13 +65,17 @@ def find_score(model: nn.Module, workload: Workload) -> Score:
     """Read `objective`, and prove on one batch that the model gives that score."""
     objective, module = workload.settings.objective, as_lightning(model, workload)
     wanted = objective.score and _SPLIT.sub("", objective.score)
+    steps = {"validate": "validation_step", "test": "test_step"}
+    found = {
+        loop: list(_probe(module, workload, loop))
+        for loop, step in steps.items()
+        if is_overridden(step, module)
+    }
     logged: dict[str, str | None] = {}
-    for loop, step in (("test", "test_step"), ("validate", "validation_step")):
-        if is_overridden(step, module) and not (isinstance(module, Supervised) and logged):
-            names = _probe(module, workload, loop)
-            logged |= {_SPLIT.sub("", name): loop for name in names}
+    for loop, names in found.items():
+        for name in dict.fromkeys(_SPLIT.sub("", name) for name in names):
+            logged[name] = None if name in logged else loop
     if isinstance(module, Supervised):
-        logged = dict.fromkeys(logged)
         own = SCORES[workload.info.kind][0]
         wanted = wanted or next(iter(objective.metrics), own if own in logged else "loss")
     elif not wanted:
@@ -83,7 +89,8 @@ def find_score(model: nn.Module, workload: Workload) -> Score:
     if wanted is None or wanted not in logged:
         problem = f'"{objective.score}" is not logged' if wanted else "name the metric that counts"
         raise UserError(f"objective.score: {problem}.{suggest(wanted or '', logged)}")
-    return Score(wanted, objective.mode or _direction(wanted, module), logged[wanted])
+    mode = objective.mode or _direction(wanted, module)
+    return Score(wanted, mode, logged[wanted], tuple(found.get("validate", ())))
 
 
 def _probe(module: LightningModule, workload: Workload, loop: str) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """The steps, loss and score for a plain `nn.Module`."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 
 from ..compression.inputs import Inputs, call, main_output, tensors
 from ..config.targets import instantiate
+from ..errors import UserError
 from ..workload import Workload
 
 # The score of each kind of data, and which way is better.
@@ -26,6 +28,22 @@ def class_axis(logits: Tensor) -> int:
     return -1 if logits.ndim <= 3 else 1
 
 
+def warn_of_probabilities(outputs: Tensor) -> None:
+    """Read as a logit, the output of a sigmoid would make every answer class 1."""
+    if outputs.numel() == len(outputs) >= 16 and ((outputs >= 0) & (outputs <= 1)).all():
+        warnings.warn(
+            "The model's outputs all lie in [0, 1], but are read as logits. If it ends in a "
+            "sigmoid, set objective.outputs=probabilities.",
+            stacklevel=1,
+        )
+
+
+def as_logits(probabilities: Tensor) -> Tensor:
+    if probabilities.ndim == 1 or probabilities.shape[1:] == (1,):
+        return probabilities.logit(1e-7)
+    return probabilities.clamp_min(1e-12).log()
+
+
 def _class_axis_first(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Logits as [samples, classes, ...], whether the model puts the classes last or second."""
     if outputs.ndim > 2 and outputs.shape[:-1] == targets.shape:
@@ -39,6 +57,11 @@ def _loss_and_hits(kind: str, outputs: Tensor, targets: Tensor) -> tuple[Tensor,
         return F.mse_loss(outputs, targets.reshape(outputs.shape).to(outputs.dtype)), None
     if outputs.numel() == targets.numel():
         logits, truth = outputs.flatten(), targets.flatten().to(outputs.dtype)
+        if truth.max() > 1:
+            raise UserError(
+                f"model: it has one output, but the targets are classes up to {int(truth.max())}. "
+                "Give it an output for each class, or save the targets as floats for regression."
+            )
         return F.binary_cross_entropy_with_logits(logits, truth), (logits > 0) == (truth > 0)
     outputs, targets = _class_axis_first(outputs, targets.long())
     loss = F.cross_entropy(outputs, targets, ignore_index=IGNORED)
@@ -59,6 +82,7 @@ class Supervised(LightningModule):
         # A closure, so that a callback's deep copy of this module does not copy the data.
         self._split: Callable[[Any], tuple[Inputs, Any]] = lambda batch: workload.split(batch)
         self._kind = workload.info.kind
+        self._probabilities = workload.settings.objective.outputs == "probabilities"
         objective = workload.settings.objective
         self.loss = instantiate(objective.loss, "objective.loss") if objective.loss else None
         self.metrics = nn.ModuleDict(
@@ -78,14 +102,17 @@ class Supervised(LightningModule):
         outputs = main_output(call(self.network, inputs))
         values = {}
         if self._judges:
-            kind = self._kind
-            values["loss"], hits = _loss_and_hits(kind, outputs, targets)
+            kind, logits = self._kind, as_logits(outputs) if self._probabilities else outputs
+            values["loss"], hits = _loss_and_hits(kind, logits, targets)
             if hits is None:
                 values[SCORES[kind][0]] = values["loss"].detach()
             else:
                 values["accuracy"] = hits.sum() / self._weight(targets)
         if self.loss is not None:
-            values["loss"] = self.loss(outputs, targets)
+            # [batch] against [batch, 1] would broadcast to a square.
+            alike = isinstance(targets, Tensor) and targets.numel() == outputs.numel()
+            truth = targets.reshape(outputs.shape).to(outputs.dtype) if alike else targets
+            values["loss"] = self.loss(outputs, truth)
         return values, outputs, targets
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
@@ -95,6 +122,8 @@ class Supervised(LightningModule):
     def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         values, outputs, targets = self.step(batch)
         weight = int(self._weight(targets))
+        if batch_idx == 0 and "accuracy" in values and not self._probabilities:
+            warn_of_probabilities(outputs)
         self._count += weight
         for name, value in values.items() if weight else ():
             self._sums[name] = self._sums.get(name, 0.0) + float(value) * weight

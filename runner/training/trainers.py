@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.plugins.environments import ClusterEnvironment, LightningEnvironment
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import (
     EarlyStopping,
@@ -16,9 +17,9 @@ from lightning.pytorch.callbacks import (
     WeightAveraging,
 )
 from lightning.pytorch.loggers import Logger
-from lightning.fabric.plugins.environments import ClusterEnvironment, LightningEnvironment
+from lightning.pytorch.loggers.logger import DummyLogger
 
-from ..config.settings import RUN_DIRECTORY, Settings, substituted
+from ..config.settings import PYTHON_OBJECT, RUN_DIRECTORY, Settings, substituted
 from ..config.targets import instantiate
 from ..console import FILE_ONLY
 from ..errors import UserError
@@ -57,6 +58,11 @@ class Trainers:
         given = {key: value for key, value in {**given, **objects}.items() if value is not None}
         self._cache.changes(**given)
         self._configured = {**_DEFAULTS, "default_root_dir": str(directory / "lightning"), **given}
+        if given.get("reload_dataloaders_every_n_epochs"):
+            raise UserError(
+                "trainer.reload_dataloaders_every_n_epochs: a run reads its loaders once, so "
+                "that it can resume exactly. Remove the key."
+            )
         strategy = self._configured.get("strategy", "auto")
         if strategy not in _STRATEGIES and type(strategy).__name__ != "DDPStrategy":
             raise UserError(
@@ -78,12 +84,17 @@ class Trainers:
         self._request(overrides)
         return self._rebuild("a fit needs an unused Trainer", own, finetune)
 
-    def for_scoring(self, *, on_cpu: bool = False) -> Trainer:
-        """One process and full precision, so that each sample counts once, as the file gives it."""
+    def for_scoring(self, *, on_cpu: bool = False, as_test: bool = False) -> Trainer:
+        """One process and full precision, so that each sample counts once, as the file gives it.
+
+        With `as_test`, the validation loop is about to run on the test split.
+        """
         last = self._cache.args
         overrides: dict[str, Any] = {
             key: last[key] for key in ("max_epochs", "max_steps") if key in last
         }
+        if as_test:
+            overrides["limit_val_batches"] = self._configured.get("limit_test_batches")
         if self.wants_ddp():
             overrides["strategy"] = "auto"
         if self._wants_several():
@@ -166,6 +177,8 @@ class Trainers:
 
 
 def _built(value: Any, path: str) -> Any:
+    if isinstance(value, dict) and PYTHON_OBJECT in value:
+        return None
     if isinstance(value, list):
         return [_built(item, path) for item in value]
     return instantiate(value, path) if isinstance(value, dict) and "_target_" in value else value
@@ -179,7 +192,7 @@ def throwaway() -> Trainer:
     """A silent Trainer, for asking a LightningModule questions before the run's own exists."""
     return Trainer(
         accelerator="cpu",
-        logger=False,
+        logger=DummyLogger(),
         enable_checkpointing=False,
         enable_progress_bar=False,
         plugins=[LightningEnvironment()],
@@ -202,6 +215,7 @@ def contained() -> Iterator[None]:
             for advice in (
                 ".*is smaller than the logging interval",
                 ".*LeafSpec",
+                ".*`IterableDataset` has `__len__` defined",
                 ".*`srun` command is available",
                 ".*PU available but not used",
                 ".*module.s. in eval mode",

@@ -23,21 +23,21 @@ from runner_plugins.exporters.onnx import OnnxExporter
 from runner_plugins.models.resnet import ResNet18
 
 
-def photographs(count, seed):
-    """Random square crops of scikit-learn's two sample photographs, normalized for ImageNet."""
-    rng, crops = np.random.default_rng(seed), []
+def crops(count, seed):
+    """Random square crops of scikit-learn's two sample photographs, with values from 0 to 1."""
+    rng, found = np.random.default_rng(seed), []
     photos = [torch.tensor(x).permute(2, 0, 1) / 255 for x in load_sample_images().images]
     for number in range(count):
         photo, size = photos[number % 2], int(rng.integers(200, 428))
         top, left = (int(rng.integers(side - size + 1)) for side in photo.shape[1:])
         crop = photo[None, :, top : top + size, left : left + size]
-        crops.append(functional.interpolate(crop, 224, mode="bilinear", antialias=True))
-    return normalized(torch.cat(crops))
+        found.append(functional.interpolate(crop, 224, mode="bilinear", antialias=True))
+    return torch.cat(found)
 
 
-def normalized(images):
+def photographs(count, seed):
     mean, spread = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
-    return ((images - mean) / spread).contiguous()
+    return ((crops(count, seed) - mean) / spread).contiguous()
 
 
 def race(sessions, inputs, rounds):

@@ -52,6 +52,14 @@ SETUPS = {
         ("batch 16",),
     ),
     "own module": (("model._target_=toy.Lit", "objective.score=val/loss"), ("batch 16",)),
+    "a schedule on a training mean, and checkpoints of the user's": (
+        (
+            "model._target_=toy.Layers",
+            "+callbacks.own._target_=lightning.pytorch.callbacks.ModelCheckpoint",
+            "+callbacks.own.dirpath=${hydra:runtime.output_dir}/checkpoints",
+        ),
+        ("batch 16",),
+    ),
     "manual optimization": (
         ("model._target_=toy.Manual", "checkpoint.every_n_steps=1"),
         ("batch 6",),

@@ -67,6 +67,9 @@ def test_weights_beat_load_and_that_is_said(project, trained):
 def test_a_missing_epoch_is_an_error_that_changes_nothing(copy, trained):
     project, directory = copy
     assert "Epochs on disk: 1, 2, 3" in run(project, *KEEP, "resume.start_epoch=6", code=2).output
+    late = run(project, *KEEP, "resume.start_epoch=9", "resume.load_epoch=2", code=2)
+    assert "after the last epoch" in late.output
+    assert "epoch 7" in run(project, *KEEP, "resume.load_epoch=7", code=2).output
     assert json.loads((directory / "result.json").read_text()) == trained.result
 
 

@@ -122,7 +122,12 @@ def test_only_what_can_change_the_result_changes_the_directory():
     neutral = ("task=eval", "logger=tensorboard", "callbacks=[]", "checkpoint.every_n_steps=3")
     assert directory(*neutral, "resume.start_epoch=2", "data.num_workers=2") == directory()
     changes = ["seed=1", "callbacks=[early_stopping]", f"+{RULES}.head=null", "runtime.mode=cpu"]
-    changes += ["trainer.limit_train_batches=1", "trainer.limit_train_batches=1.0", "seed=0"]
+    changes += [
+        "+model.extra=[]",
+        "trainer.limit_train_batches=1",
+        "trainer.limit_train_batches=1.0",
+        "seed=0",
+    ]
     assert len({directory(change) for change in changes}) == len(changes)
 
 

@@ -3,8 +3,8 @@
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.core.module import LightningModule
-from toy import Points, network
 from torch.utils.data import DataLoader
+from toy import Points, network
 
 assert LightningModule is pl.LightningModule
 

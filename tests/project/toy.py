@@ -6,6 +6,7 @@ import random
 import lightning as L
 import numpy as np
 import torch
+import torchmetrics
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
@@ -171,3 +172,41 @@ class Manual(L.LightningModule):
 
     def configure_optimizers(self):
         return [torch.optim.Adam(part.parameters(), 0.05) for part in (self.body, self.head)]
+
+
+class Layers(L.LightningModule):
+    """Its step calls the layers itself, and uses much of what a Trainer offers."""
+
+    def __init__(self, skip=False):
+        super().__init__()
+        self.head, self.act, self.body = nn.Linear(8, 3), nn.ReLU(), nn.Linear(8, 8)
+        self.skip, self.hits = skip, torchmetrics.Accuracy("multiclass", num_classes=3)
+
+    def logits(self, x):
+        hidden = self.act(self.body(x * 20))
+        return self.head(hidden + x if self.skip else hidden)
+
+    def on_train_start(self):
+        assert len(self.trainer.train_dataloader.dataset) == 176
+
+    def training_step(self, batch, batch_idx):
+        logits = self.logits(batch[0])
+        loss = F.cross_entropy(logits, batch[1])
+        self.hits(logits, batch[1])
+        self.log_dict({"train_loss": loss, "train_acc": self.hits}, on_step=False, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.log("val_acc", (self.logits(batch[0]).argmax(1) == batch[1]).float().mean())
+        if self._trainer:
+            self.logger.experiment.add_histogram("x", batch[0])
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), 0.03)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.6)
+        return [optimizer], [{"scheduler": plateau, "monitor": "train_loss"}]
+
+
+class Augmenting(Data):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return (batch[0] + 0.01 * torch.randn(8) * self.trainer.training, batch[1])
