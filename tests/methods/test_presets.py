@@ -1,10 +1,10 @@
 from pathlib import Path
 
 import pytest
+import runner_conf
 import torch
 
 import runner
-import runner_conf
 from runner.compression.file import describe, float_bytes
 from runner_plugins.models.binary_cnn import binary_cnn
 from runner_plugins.models.cnn import CNN
