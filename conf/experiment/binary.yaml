@@ -6,4 +6,4 @@ defaults:
   - override /optimization: binary
 
 name: binary
-trainer: {max_epochs: 6}
+trainer: {max_epochs: 5}
