@@ -15,7 +15,7 @@ from runner.errors import UserError
 
 from . import native
 from .checks import bias_of, check_images, check_rows, native_refusal
-from .layout import PANEL, from_words, pad_to, to_words
+from .layout import PANEL, from_words, is_channels_last, pad_to, to_words
 from .windows import BitImage, Geometry, empty_image, pack_image
 
 ROWS, PLANES, BITS = range(3)
@@ -90,7 +90,7 @@ class Binary(Kernel):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.is_convolution and x.dim() == 3:
-            return self.forward(x[None])[0]
+            return self.forward(x[None].contiguous())[0]
         y = self.to_floats(self.pack(x), self.epilogue, is_channels_last(x))
         return y if self.is_convolution else y.view(*x.shape[:-1], self.outputs)
 
@@ -151,7 +151,3 @@ class Binary(Kernel):
 
 def is_plain_convolution(module: nn.Module) -> bool:
     return isinstance(module, nn.Conv2d) and module.groups == 1 and module.padding_mode == "zeros"
-
-
-def is_channels_last(x: Tensor) -> bool:
-    return x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()

@@ -17,9 +17,9 @@ from runner.compression.kernels import Fusion
 from runner.compression.serving import has_own_forward
 
 from . import native
-from .binary import BITS, Binary, Epilogue, is_channels_last, is_plain_convolution
+from .binary import BITS, Binary, Epilogue, is_plain_convolution
 from .checks import check_images
-from .layout import PANEL, pack_codes, pad_to, to_panels
+from .layout import PANEL, is_channels_last, pack_codes, pad_to, to_panels
 from .windows import BitImage, Geometry, empty_image
 
 # In eval mode these never change the order of two values, and treat all channels alike.

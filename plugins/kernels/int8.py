@@ -15,7 +15,7 @@ from runner.compression.transforms import input_grid
 from runner.errors import UserError
 
 from .checks import bias_of, check_images, check_rows, float32_refusal
-from .layout import pack_codes, unpack_codes
+from .layout import is_channels_last, pack_codes, unpack_codes
 
 _FLOAT_OUTPUT: tuple[Any, ...] = 1.0, 0, torch.float32, "none", [], ""
 
@@ -147,7 +147,7 @@ class Int8(Kernel):
             return y.view(*x.shape[:-1], self.shape[0])
         check_images(x, self.channels, self.spatial)
         if x.dim() == self.spatial + 1:
-            return self.forward(x[None])[0]
+            return self.forward(x[None])[0].contiguous()
         padded = [size + 2 * side for size, side in zip(x.shape[2:], self.geometry[1], strict=True)]
         if self.pad_mode:
             x = functional.pad(x, self.sides, self.pad_mode)
@@ -156,7 +156,7 @@ class Int8(Kernel):
             raise UserError(f"The padded input {padded} is smaller than the window {self.reach}.")
         y = self._multiply(x)
         # oneDNN answers channels last, on which the `view` of a user's model would fail.
-        return y if x.stride(1) == 1 and not x.is_contiguous() else y.contiguous()
+        return y if is_channels_last(x) else y.contiguous()
 
     def _multiply(self, x: Tensor) -> Tensor:
         if not len(x):
@@ -167,7 +167,10 @@ class Int8(Kernel):
             if not math.isfinite(scale):
                 raise UserError("The input of a dynamic int8 layer holds NaN or infinity.")
             zero = int(zero_point)
-        codes = (x / scale).round_().add_(zero).clamp_(0, 255).to(torch.uint8)
+        levels = (x / scale).round_().add_(zero).clamp_(0, 255)
+        if math.isnan(levels.sum()):  # as a byte it would pass for a number
+            raise UserError("The input of an int8 layer holds NaN.")
+        codes = levels.to(torch.uint8)
         if not self.split:
             return self._product(codes, scale, zero, self.bias)
         # Two passes on inputs of at most 128 can't saturate.

@@ -12,6 +12,12 @@ def pad_to(values: Tensor, multiple: int, fill: float = 0) -> Tensor:
     return functional.pad(values, (0, -values.shape[-1] % multiple), value=fill).contiguous()
 
 
+def is_channels_last(x: Tensor) -> bool:
+    """Whether torch's convolution would answer this batch channels last. In 1-D it never does."""
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
+    return layout is not None and x.is_contiguous(memory_format=layout) and not x.is_contiguous()
+
+
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """uint8 [..., n] to [..., ceil(n * bits / 8)], the first code lowest. `bits` divides 8."""
     slots: Tensor = pad_to(codes.to(torch.uint8), 8 // bits).unflatten(-1, (-1, 8 // bits))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .kernels import Fusion, Kernel, KernelChoice, overrides
+from .kernels import Kernel, KernelChoice, overrides
 from .modes import RuntimeMode
 from .race import REFERENCE, Forward, Race
 from .serving import KernelCall, Runtime, has_own_forward, install, keep_unfused, runtime_of
@@ -92,7 +92,8 @@ class FusedSequence:
         for name, kernels in by_name.items():
             if fusion := next(iter(kernels.values())).fuse(modules, kernels):
                 replaced = modules[: fusion.length]
-                step = partial(_run_fused, fusion, replaced)
+                call = KernelCall(fusion.forward, [p for m in replaced for p in m.parameters()])
+                step = partial(_run_fused, call, fusion.dim, replaced)
                 if self.mode != RuntimeMode.INFERENCE_AUTO:
                     return fusion.length, step
                 race = Race({REFERENCE: partial(_run_each, replaced), name: step})
@@ -109,10 +110,8 @@ def _run_each(modules: Sequence[nn.Module], x: Tensor) -> Tensor:
     return x
 
 
-def _run_fused(fusion: Fusion, modules: Sequence[nn.Module], x: Tensor) -> Tensor:
-    if x.dim() != fusion.dim:
-        return _run_each(modules, x)
-    return KernelCall(fusion.forward).forward(x)
+def _run_fused(call: KernelCall, dim: int, modules: Sequence[nn.Module], x: Tensor) -> Tensor:
+    return call.forward(x) if x.dim() == dim else _run_each(modules, x)
 
 
 def _is_sequence(module: nn.Module) -> bool:

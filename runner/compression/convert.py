@@ -69,9 +69,11 @@ def convert(model: M, mode: RuntimeMode | str, *, example: Inputs | None = None)
 def reset(model: nn.Module) -> None:
     """Take all kernels out, and bring the float weights back."""
     for module in model.modules():
-        if runtime_of(module):
-            for parameter in stacks_of(module):
+        for parameter, stack in stacks_of(module).items():
+            # Also without a kernel here: a tied layer outside `model` may have taken the floats.
+            if getattr(stack, "released", False):
                 restore(module, parameter)
+        if runtime_of(module):
             uninstall(module)
 
 
@@ -173,8 +175,11 @@ def _serve_layer(
         runtime.kernels[name] = cls(layer)
         if mode != RuntimeMode.INFERENCE_AUTO:
             break
+    own = list(layer.module.parameters())
     calls = {
-        name: KernelCall(kernel.forward, None if kernel.transforms_input else layer.input).forward
+        name: KernelCall(
+            kernel.forward, own, None if kernel.transforms_input else layer.input
+        ).forward
         for name, kernel in runtime.kernels.items()
         if kernel.computes
     }

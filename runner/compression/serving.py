@@ -1,7 +1,7 @@
 """How a kernel takes over a module: as its `forward`, with class, name and hooks unchanged."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import attrs
@@ -89,7 +89,7 @@ class _NoGradient(torch.autograd.Function):
     """Running outside `no_grad` is harmless. A gradient that silently stops here is not."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, run: Callable[[Tensor], Tensor], anchor: Tensor) -> Tensor:
         return run(x).detach()  # not a view, so that later layers may work in place
 
     @staticmethod
@@ -99,9 +99,10 @@ class _NoGradient(torch.autograd.Function):
 
 @attrs.frozen(eq=False)
 class KernelCall:
-    """A kernel's forward, made fit to stand in for a module's."""
+    """A kernel's forward, made fit to stand in for that of a module with these `parameters`."""
 
     run: Callable[[Tensor], Tensor]
+    parameters: Sequence[Tensor]
     input: PackedInput | None = None
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
@@ -116,8 +117,10 @@ class KernelCall:
             return on_values(self.forward, x)
         if self.input is not None:
             x = apply_input(self.input, x)
-        if x.requires_grad and torch.is_grad_enabled():
-            return _NoGradient.apply(x, self.run)  # type: ignore[no-any-return, no-untyped-call]
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.parameters)):
+            # Not the parameter itself: autograd would remember its released, empty shape.
+            anchor = torch.empty(0, requires_grad=True)
+            return _NoGradient.apply(x, self.run, anchor)  # type: ignore[no-any-return, no-untyped-call]
         return self.run(x)
 
 

@@ -151,6 +151,26 @@ def test_a_converted_model_refuses_what_would_go_wrong_silently():
     assert model.fc._parameters["weight"].grad.any()
 
 
+def test_training_never_skips_a_kernels_weights_silently():
+    model = nn.Sequential(runner.convert(small(), "cpu"), nn.LazyLinear(1))
+    with pytest.raises(ValueError, match="no gradient"):
+        model(X).sum().backward()
+    model.zero_grad()
+    model[0].requires_grad_(False)
+    model(X).sum().backward()
+    assert model[1].weight.grad.any()
+
+
+def test_tied_layers_can_be_converted_one_by_one():
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+    model[1].weight = model[0].weight
+    expected = runner.compress(model, INT4)(X)
+    for layer in model:
+        runner.convert(layer, "cpu")
+    assert kernels_of(model) == {"weight_only"}
+    torch.testing.assert_close(model(X), expected)
+
+
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer")
 def test_a_tensor_without_memory_never_reaches_c():
     model = runner.convert(small(), "cpu")

@@ -98,3 +98,24 @@ def test_a_wrong_image_raises(shape):
 def test_prepacked_weights_survive_pickling():
     fast, x = converted(quantized(nn.Conv1d(4, 6, 3)), "int8"), torch.randn(2, 4, 9)
     assert torch.equal(pickle.loads(pickle.dumps(fast))(x), fast(x))
+
+
+@pytest.mark.parametrize(
+    ("cls", "x"),
+    [
+        (nn.Conv1d, torch.ones(2, 9, 8).transpose(1, 2)),
+        (nn.Conv2d, torch.ones(2, 5, 5, 8).movedim(-1, 1)),
+        (nn.Conv2d, torch.ones(2, 5, 5, 8).transpose(1, 3)),
+        (nn.Conv2d, torch.ones(5, 5, 8).movedim(-1, 0)),
+        (nn.Conv3d, torch.ones(2, 4, 4, 4, 8).movedim(-1, 1)),
+    ],
+)
+def test_outputs_are_laid_out_as_in_torch_so_that_views_work(cls, x):
+    layer = quantized(cls(8, 4, 3))
+    assert converted(layer, "int8")(x).stride() == layer(x).stride()
+
+
+@pytest.mark.parametrize("transform", [STATIC, PackedInput(kind="dynamic")])
+def test_nan_does_not_become_a_number(transform):
+    with pytest.raises(ValueError, match="NaN"):
+        converted(quantized(nn.Linear(2, 2), transform), "int8")(torch.tensor([1, torch.nan]))
