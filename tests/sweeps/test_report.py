@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from runner.sweeps import table as terminal
 from runner.sweeps.report import write_report
 from runner.sweeps.report.charts import Axis, Dot, chart
 from runner.sweeps.report.comparison import pareto
@@ -94,6 +95,37 @@ def test_other_data_or_another_metric_is_compared_apart(root):
     assert len(page.tables) == 3
     assert page.table()["int4"]["data.batch_size"] == "16"
     assert "data.path" not in page.table()["int4"]
+
+
+def test_a_models_own_data_and_another_loss_are_compared_apart(root):
+    own = {"data._target_": None, "model._target_": "nets.A"}
+    write_run(root, "a", **own, **{"model.width": 8})
+    write_run(root, "b", "int4", **own, **{"model.width": 16})
+    write_run(root, "c", **{**own, "model._target_": "nets.B"})
+    write_run(root, "d", **own, **{"model.folder": "pets (content 1)"})
+    for loss in ("L1Loss", "MSELoss"):
+        write_run(root, loss, metric="loss", **{"objective.loss._target_": loss})
+    page = report(root)
+    assert len(page.tables) == 5 and "from_model" in page.text
+
+
+def test_a_search_without_a_result_is_named_by_its_budget(root):
+    keys = {"max_drop": None, "max_bytes": 10, "candidates.size.0.quantize.bits": 2}
+    path = write_run(root, "a", **{f"optimization.{key}": value for key, value in keys.items()})
+    (path / "result.json").unlink()
+    assert "candidates" not in report(root).text
+    assert rows(root.parent)[0]["optimization"] == 'auto recipe="int8" max_bytes=10'
+
+
+def test_the_terminal_tells_of_float_modules_and_of_each_note_once(root, capsys):
+    for folder in "ab":
+        path = write_run(root, folder) / "result.json"
+        result = json.loads(path.read_text())
+        result["modules"][0]["methods"] = []
+        path.write_text(json.dumps({**result, "notes": ["The export failed."]}))
+    terminal.show_runs([(run.folder, run.status, run) for run in write_report(root)])
+    output = capsys.readouterr().out
+    assert output.count("3 of 4") == 2 and "Note on a and 1 more: The export failed." in output
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,21 @@ def yardstick(keys: dict[str, Any]) -> dict[str, Any]:
 def comparable(runs: Iterable[Run]) -> list[list[Run]]:
     """Finished runs by data and metric."""
     finished = (run for run in runs if run.status == "finished")
-    return _split(finished, lambda run: (run.metric, run.mode, yardstick(run.identity)))
+    return _split(
+        finished, lambda run: (run.metric, run.mode, yardstick(run.identity), _elsewhere(run))
+    )
+
+
+def _elsewhere(run: Run) -> dict[str, Any]:
+    """What decides the data or the metric from outside their own keys."""
+    own_data = run.identity.get("data._target_", "") is None
+    return {
+        key: value
+        for key, value in sorted(run.identity.items())
+        if (run.metric == "loss" and key.startswith("objective.loss."))
+        or (own_data and key == "model._target_")
+        or (own_data and key.startswith("model.") and "(content " in str(value))
+    }
 
 
 def recipes(runs: Iterable[Run]) -> list[Group]:

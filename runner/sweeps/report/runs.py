@@ -16,13 +16,15 @@ import attrs
 import yaml
 
 from ... import results
-from ...config.fingerprint import Identity
+from ...config.fingerprint import Identity, without
 from ...rundir import RunDirectory
 from .searches import Search, read_search
 
 Curve = list[tuple[float, float]]
 DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 _POINTS_PER_CURVE = 60
+# A search's list has over a hundred keys. The report draws its entries instead.
+_CANDIDATES = "optimization.candidates"
 _RECIPE = re.compile(r"\+*optimization(=|\.(global_config\.|module_(name|type)_configs\.)?)")
 
 
@@ -151,14 +153,18 @@ def _settings(run: Run, config: Path) -> dict[str, Any]:
             found["name"] = str(yaml.safe_load(entry[0])["name"])
     for key, value in run.identity.items():
         parent, _, last = key.rpartition(".")
-        if last == "_target_":
+        if key.startswith(_CANDIDATES):
+            continue
+        if key == "data._target_" and value is None:
+            found["data"] = "from_model"
+        elif last == "_target_":
             found[parent] = re.sub(r"^\S*\.", "", str(value))
         elif last.isdigit() and not key.startswith("optimization."):
             found[parent] = f"{found[parent]}, {value}" if parent in found else str(value)
         else:
             found[key] = value if isinstance(value, str | int | float) else json.dumps(value)
-    if run.identity:
-        found["optimization"] = _recipe(run)
+    if recipe := _recipe(run):
+        found["optimization"] = recipe
     return found
 
 
@@ -167,9 +173,17 @@ def _recipe(run: Run) -> str:
     words: list[str] = []
     with suppress(ValueError):
         words = [word for word in shlex.split(run.command) if _RECIPE.match(word)]
-    if not any(word.startswith("optimization=") for word in words):
-        words = [f"{key}={json.dumps(v)}" for key, v in run.identity.items() if _RECIPE.match(key)]
-    return " ".join(_RECIPE.sub("", word, 1) for word in words) or "none"
+    if run.identity and not any(word.startswith("optimization=") for word in words):
+        held = {key: value for key, value in run.identity.items() if _RECIPE.match(key)}
+        if any(key.startswith(_CANDIDATES) for key in held):
+            # Null is "float" in a rule, and "no limit" in a budget.
+            unset = [key for key, value in held.items() if value is None and key.count(".") == 1]
+            held = without(held, (_CANDIDATES, *unset))
+            words = ["auto"]
+        else:
+            words = [] if held else ["none"]
+        words += [f"{key}={json.dumps(value)}" for key, value in held.items()]
+    return " ".join(_RECIPE.sub("", word, 1) for word in words)
 
 
 def _curves(path: Path) -> dict[tuple[str, str], Curve]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-FORMAT = 1
+from ...results import FORMAT
 
 
 @attrs.frozen
