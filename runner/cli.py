@@ -52,6 +52,11 @@ def _dispatch(argv: Sequence[str] | None) -> None:
     parser = get_args_parser()
     parser.prog = PRIMARY
     args = parser.parse_intermixed_args(argv)
+    # Passed over, these would start a training that nobody asked for.
+    if (args.resolve or args.package) and not (args.cfg or args.help):
+        raise UserError("--resolve and --package only show a config. Add --cfg job.")
+    if args.experimental_rerun:
+        raise UserError("--experimental-rerun is not supported. Use run=DIRECTORY.")
     hydra = make_hydra([folder for folder in (args.config_dir, args.config_path) if folder])
     GlobalHydra.instance().initialize(hydra)
     get_method("hydra_plugins.shrink_runner.install")()

@@ -13,7 +13,7 @@ from .console import FILE_ONLY
 from .errors import UserError
 from .results import Result
 from .rundir import RunDirectory, directory_for
-from .sweeps.contention import at_work
+from .sweeps.contention import NOTE, at_work, others_at_work
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +36,10 @@ def execute(config: DictConfig, command: str) -> Result:
                 check_unused(run, settings)
             if result:
                 log.info("This run is finished; these are its results.")
-            result = result or _train(config, run, command)
+            result = result or _train(config, settings, run, command)
             summary.show_result(result, run.path)
             return result
-        return _use(config, settings.task, run)
+        return _use(config, settings, run)
 
 
 def finished_result(settings: Settings, run: RunDirectory) -> Result | None:
@@ -61,7 +61,7 @@ def record_failure(run: RunDirectory, error: str, command: str) -> None:
             results.write(run.result, {"status": "failed", "error": error, "command": command})
 
 
-def _train(config: DictConfig, run: RunDirectory, command: str) -> Result:
+def _train(config: DictConfig, settings: Settings, run: RunDirectory, command: str) -> Result:
     from .job import Runner
 
     if not results.finished(run.result):
@@ -69,7 +69,11 @@ def _train(config: DictConfig, run: RunDirectory, command: str) -> Result:
     try:
         content = Runner(config)._run_all()
         return results.write(run.result, {"status": "finished", **content, "command": command})
-    except UserError:
+    except UserError as error:
+        # Once a run has begun, no result would read as "under way". A refused one leaves no trace.
+        state = run.state(strict=False)
+        if state and not fp.differences(state.identity, fp.identity(settings)):
+            record_failure(run, str(error), command)
         raise
     except Exception as error:
         log.exception("The run failed", extra=FILE_ONLY)
@@ -83,10 +87,7 @@ def _report(root: Path) -> Result:
 
     if not root.is_dir():
         raise UserError(f'output_root: "{root}" is not a folder. Name the one that holds the runs.')
-    runs = write_report(root)
-    table.show_runs(
-        [(f"{r.folder} {r.settings.get('optimization', '')}", r.status, r) for r in runs]
-    )
+    table.show_runs([(table.label(run), run.status, run) for run in write_report(root)])
     table.show_files(root)
     return {}
 
@@ -102,17 +103,25 @@ def _plan(settings: Settings, run: RunDirectory) -> Result:
     return {}
 
 
-def _use(config: DictConfig, task: str, run: RunDirectory) -> Result:
+def _use(config: DictConfig, settings: Settings, run: RunDirectory) -> Result:
     from .job import Runner
 
-    job = Runner(config)
+    job, task = Runner(config), settings.task
     if task == "predict":
         job.predict()
-    elif task == "export":
+        return {}
+    if task == "export":
         job.export()
+        return {}
+    if task == "eval":
+        report: Result = job.test()
+        summary.show_metrics(report)
     else:
-        report = job.test() if task == "eval" else job.benchmark()
-        (summary.show_metrics if task == "eval" else summary.show_benchmark)(report)
-        print(f"File: {run.path / f'{task}.json'}")
-        return results.write(run.path / f"{task}.json", report)
-    return {}
+        root = Path(settings.output_root)
+        contended = others_at_work(root)
+        report = job.benchmark()
+        if contended or others_at_work(root):
+            report["notes"].append(NOTE)
+        summary.show_benchmark(report)
+    print(f"File: {run.path / f'{task}.json'}")
+    return results.write(run.path / f"{task}.json", report)

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save as as_safetensors
 
 import runner
+from runner.sweeps.contention import NOTE, at_work
 from runner_plugins.data.digits import Digits
 from runner_plugins.models.cnn import CNN
 from tests.command import QUICK, TOY, run
@@ -110,8 +111,10 @@ def test_predict_export_and_benchmark_use_the_packed_model(main, digits, tmp_pat
 
 def test_benchmark_counts_parameters_and_macs(tmp_path):
     directory = run(tmp_path, *QUICK).directory
-    run(tmp_path, *QUICK, "task=benchmark", "benchmark.batch_size=4")
+    with at_work(tmp_path / "outputs"):
+        run(tmp_path, *QUICK, "task=benchmark", "benchmark.batch_size=4")
     report = json.loads((directory / "benchmark.json").read_text())
+    assert report["notes"] == [NOTE]
     assert (report["macs"], report["parameters"]) == (64 * 32 + 32 * 10, 65 * 32 + 33 * 10)
     times = report["backends"]["torch"]
     assert times["p50_ms"] <= times["p90_ms"] <= times["p99_ms"]
@@ -145,6 +148,13 @@ def test_other_loggers_optimizers_and_schedules(project):
     assert not (silent.directory / "metrics.csv").exists()
 
 
+def test_a_run_that_began_and_cannot_go_on_is_recorded_as_failed(tmp_path):
+    output = run(tmp_path, *QUICK, "resume.start_epoch=2", code=2).output
+    (file,) = tmp_path.glob("outputs/*/result.json")
+    result = json.loads(file.read_text())
+    assert result["status"] == "failed" and result["error"] in output
+
+
 def test_a_nan_loss_fails_the_run_with_its_step(project):
     failed = run(project, *TOY, code=1, environment={"TROUBLE": "batch 14 nan"})
     assert "NaN at step 15" in failed.output
@@ -157,6 +167,7 @@ def test_a_nan_loss_fails_the_run_with_its_step(project):
     ("argument", "message"),
     [
         ("trainer.max_epoch=1", 'Did you mean "max_epochs"'),
+        ("--resolve", "--cfg job"),
         ("trainer.precision=17", "17"),
         ("data=npz", "data.path"),
         ("scheduler.monitor=val_los", 'Did you mean "val_loss"'),
