@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
-from . import results
+from . import locks, results
 from .config import digests
 from .config import fingerprint as fp
 from .config.settings import PATH_KEYS, Node, Resume, Settings, lookup
@@ -143,33 +142,25 @@ class RunDirectory:
 
     @contextmanager
     def locked(self, *, wait: bool = False) -> Iterator[None]:
-        """Hold the directory. The system frees the lock when its process dies."""
+        """Hold the directory, and clear away what a killed process left half-written."""
         key = (os.getpid(), threading.get_ident(), self.path.resolve())
         if key in _held:
             yield
             return
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
-        try:
-            lock.acquire(timeout=1)
-        except Timeout:
-            if not wait:
-                raise UserError(
-                    f"{self.path} is in use by another process. Wait for it, or set another name."
-                ) from None
-            log.info("Waiting for the process that uses %s", self.path)
-            lock.acquire(poll_interval=0.2)
-        _held.add(key)
-        try:
+        refusal = f"{self.path} is in use by another process. Wait for it, or set another name."
+        holder = f"the process that uses {self.path}"
+        with locks.held(self.path / ".lock", holder, refusal=None if wait else refusal):
             for folder in (self.path, self.checkpoints, self.finetune):
                 for leftover in folder.glob(f".*{PARTIAL}"):
                     leftover.unlink()
             for leftover in self.path.glob(".ranks*"):
                 shutil.rmtree(leftover, ignore_errors=True)
-            yield
-        finally:
-            _held.remove(key)
-            lock.release()
+            _held.add(key)
+            try:
+                yield
+            finally:
+                _held.remove(key)
 
     def claim(self, settings: Settings, config: Node) -> None:
         """Make this the directory of `settings`, unless that would spoil what it holds."""

@@ -69,7 +69,7 @@ class Workload:
         model = instantiate(self.settings.model, "model")
         if not is_lightning(model):
             raise UserError("data=from_model needs a LightningModule with its own loaders.")
-        model.trainer = trainer  # type: ignore[assignment]
+        model.trainer = trainer
         return data_loading.of_hooks(model, self.settings, self.settings.data.get("batch_size"))
 
     @cached_property

@@ -26,7 +26,8 @@ def test_the_public_names():
     assert sorted(runner.__all__) == [
         *("Codec", "Kernel", "ModuleOptimizationConfig", "OptimizationCallback"),
         *("OptimizationConfig", "PackedWeight", "Pruner", "Runner", "RuntimeMode"),
-        *("TrainerArgumentsCache", "change_mode", "compose", "compress", "convert", "load"),
+        *("TrainerArgumentsCache", "UserError", "change_mode", "compose", "compress", "convert"),
+        *("kernel_report", "load"),
         *("pause_wrapping", "register_kernel", "register_method", "save"),
     ]
     assert all(getattr(runner, name).__doc__ for name in runner.__all__)

@@ -9,8 +9,7 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
+from .. import locks
 from ..checkpoints import files
 from ..checkpoints.decision import Saved
 from ..config import digests
@@ -40,13 +39,7 @@ def shared_training(run: RunDirectory, output_root: Path) -> Iterator[None]:
     training = fp.of_training(state.identity)
     listing = output_root / ".baselines" / fp.fingerprint(training)
     listing.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(listing.with_suffix(".lock"))
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        log.info("Waiting for the run that trains the same baseline")
-        lock.acquire(poll_interval=0.2)
-    try:
+    with locks.held(listing.with_suffix(".lock"), "the run that trains the same baseline"):
         names = listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []
         own = os.path.relpath(run.path.resolve(), output_root.resolve())
         others = [name for name in names if name != own]
@@ -56,8 +49,6 @@ def shared_training(run: RunDirectory, output_root: Path) -> Iterator[None]:
                 break
         write_text(listing, "".join(f"{name}\n" for name in [*others, own]))
         yield
-    finally:
-        lock.release()
 
 
 def shared_scores(

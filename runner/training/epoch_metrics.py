@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.pytorch import Trainer
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 from torchmetrics import Metric
 
 
@@ -29,9 +29,7 @@ def restore_metrics(module: nn.Module, saved: dict[str, Any]) -> None:
         if name in saved["metrics"]:
             metric._update_count, state = saved["metrics"][name]
             for key, value in state.items():
-                setattr(
-                    metric, key, tree_map_only(Tensor, lambda t, m=metric: t.to(m.device), value)
-                )
+                setattr(metric, key, move_data_to_device(value, metric.device))
 
 
 def add_logged(trainer: Trainer, saved: dict[str, Any]) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import attrs
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from .. import signals
