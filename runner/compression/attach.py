@@ -74,7 +74,10 @@ def attached(model: nn.Module) -> list[Attached]:
 
 def freeze(weight: Attached) -> None:
     """Replace a fitted stack by its packed weight."""
-    frozen = FrozenWeight(weight.stack.pack(weight.parameter), weight.parameter)
+    packed = weight.stack.pack(weight.parameter)
+    if packed.mask is not None and not packed.mask.any():
+        weight.note("pruning left none of its weights")
+    frozen = FrozenWeight(packed, weight.parameter)
     for name, module, parameter in weight.sites:
         transform = transform_of(module)
         packed_input = transform.packed() if transform else None

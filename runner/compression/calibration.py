@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -76,6 +77,8 @@ class Calibration:
         for batch in track(self._batches, description):
             count += 1
             self._calls.clear()
+            if isinstance(batch, np.ndarray):
+                raise UserError("calibration: a batch is a numpy array. Use torch.from_numpy.")
             batch = dict(batch) if isinstance(batch, Mapping) else batch
             yield tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
         if not count:

@@ -83,7 +83,7 @@ def save(model: nn.Module, path: FilePath, *, metadata: Mapping[str, Any] | None
 
 def load(path: FilePath, model: M) -> M:
     """Fill a float instance of the saved model's class, and return it. No code in the file runs."""
-    path, target = Path(path), uncompiled(model)
+    target, path = uncompiled(model), Path(path)
     manifest, tensors = container.read(path)
     if any(stacks_of(module) for module in target.modules()):
         raise UserError(f"{path}: the model is already compressed. Load into a fresh instance.")

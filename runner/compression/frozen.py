@@ -1,6 +1,7 @@
 """A compressed weight after training: its packed form is the truth."""
 
 from collections.abc import Callable
+from typing import Any
 
 import attrs
 import torch
@@ -22,7 +23,7 @@ class FrozenWeight(nn.Module):
         self._fill(packed, parameter)
 
     def _fill(self, packed: PackedWeight, parameter: nn.Parameter) -> None:
-        with torch.no_grad():
+        with torch.inference_mode():
             parameter.data.copy_(packed.dequantize())
         self._stamp: tuple[int, int] | None = _stamp(parameter)
         self._moved = False
@@ -34,13 +35,13 @@ class FrozenWeight(nn.Module):
     def release(self, parameter: nn.Parameter, source: Callable[[], PackedWeight]) -> None:
         """Keep neither floats nor codes: `source` rebuilds them when they are asked for."""
         self._source = source
-        parameter.data = parameter.new_empty(0)
+        _resize(parameter, (0,))
         parameter.grad = None
 
     def restore(self, parameter: nn.Parameter) -> None:
         if self.released:
             self._source = packed = self.packed(parameter)
-            parameter.data = parameter.new_empty(packed.shape)
+            _resize(parameter, packed.shape)
             self._fill(packed, parameter)
 
     def packed(self, parameter: Tensor) -> PackedWeight:
@@ -68,6 +69,10 @@ class FrozenWeight(nn.Module):
         rounded = packed.nearest(to_matrix(parameter.detach(), packed.axis).float())
         return straight_through(parameter, rounded.dequantize())
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._stamp = None  # A change of type rounds the parameter, and is not counted.
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+
     def _placed(self, parameter: Tensor) -> PackedWeight:
         packed = self._source() if callable(self._source) else self._source
         held = packed.values if packed.codes is None else packed.codes
@@ -77,6 +82,12 @@ class FrozenWeight(nn.Module):
             if not self.released:
                 self._source = packed
         return packed
+
+
+def _resize(parameter: nn.Parameter, shape: tuple[int, ...]) -> None:
+    # Memory from the caller's inference mode, or from outside it, would leave it unusable.
+    with torch.inference_mode(parameter.is_inference()):
+        parameter.data = parameter.new_empty(shape)
 
 
 def _stamp(parameter: Tensor) -> tuple[int, int]:

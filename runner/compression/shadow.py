@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..errors import UserError
 from .transforms import InputTransform, on_values
 
 STACK = "_stack"
@@ -73,6 +74,11 @@ def original_class(module: nn.Module) -> type[nn.Module]:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """The model inside a `torch.compile` wrapper, whose prefix is no part of any name."""
+    if not isinstance(model, nn.Module):
+        raise UserError(
+            f"model: {model!r:.60} is not an instance of nn.Module. "
+            "The calls are compress(model, config), save(model, path) and load(path, model)."
+        )
     return model._modules.get("_orig_mod") or model
 
 

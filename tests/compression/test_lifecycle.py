@@ -101,6 +101,42 @@ def test_float_weights_loaded_into_a_compressed_model_are_rounded():
     assert len(model.fc.weight.unique()) == 4
 
 
+def test_a_weight_stays_on_its_grid_after_a_change_of_type():
+    model = runner.compress(mlp(), everywhere(quantize={"bits": 4}))
+    weight = model.fc.weight.detach().clone()
+    assert torch.equal(model.bfloat16().float().fc.weight, weight)
+
+
+@pytest.mark.parametrize("made_inside", [False, True])
+def test_converting_across_inference_mode_leaves_a_usable_model(made_inside):
+    with torch.inference_mode(made_inside):
+        model = runner.compress(mlp(), everywhere(quantize={}))
+        expected = model(inputs())
+        runner.convert(model, "cpu")
+    with torch.inference_mode(not made_inside):
+        runner.convert(model, "default")
+    with torch.inference_mode(made_inside):
+        assert torch.equal(model(inputs()), expected)
+
+
+def test_a_layer_that_pruning_empties_is_reported(tmp_path):
+    model = runner.compress(mlp(widths=(16, 8, 1)), everywhere(prune={"pattern": "channel"}))
+    runner.save(model, tmp_path / "m.safetensors")
+    notes = [row.note for row in describe(tmp_path / "m.safetensors")]
+    assert notes == [None, "pruning left none of its weights"]
+
+
+def test_swapped_arguments_and_classes_are_named(tmp_path):
+    path = tmp_path / "m.safetensors"
+    for function, args in [
+        (runner.save, (path, mlp())),
+        (runner.load, (mlp(), path)),
+        (runner.load, (path, nn.Linear)),
+    ]:
+        with pytest.raises(UserError, match="not an instance of nn"):
+            function(*args)
+
+
 def test_a_released_weight_holds_nothing_and_still_saves(tmp_path):
     model = runner.compress(mlp(), everywhere(quantize={}))
     expected, state = model(inputs()), copy.deepcopy(model.state_dict())
@@ -185,6 +221,7 @@ def test_later_waves_see_what_earlier_ones_changed(monkeypatch):
     [
         ([], "no batches"),
         (inputs(), "one batch"),
+        ([inputs().numpy()], "numpy array"),
         ([{"pixels": inputs()}], "does not fit the model's forward"),
         ([inputs(), inputs() / 0], '"fc" holds NaN or infinity'),
     ],
