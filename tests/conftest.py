@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -23,3 +24,10 @@ def pytest_collection_modifyitems(config, items):
 def project(tmp_path):
     """A user's folder, with the models, data modules and configs of tests/project."""
     return make_project(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A test must not depend on which tests ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)

@@ -88,7 +88,7 @@ def search(sweep: Sweep, overrides: list[Override]) -> int:
 
 def _options(sweep: Sweep) -> Options:
     node: Any = OmegaConf.to_container(sweep.config.hydra.sweeper, resolve=True)
-    del node["_target_"], node["params"]
+    del node["_target_"], node["_recursive_"], node["params"]
     for key in ("objectives", "direction"):
         node[key] = [node[key]] if isinstance(node[key], str) else node[key]
     options = structure(node, Options, "hydra.sweeper")

@@ -64,7 +64,7 @@ class Loader(ConfigLoaderImpl):
             single = [o for o in parsed if not o.is_sweep_override()]
             with open_dict(config):
                 named = bool(config.get("run"))
-                _take_run_directory(config, run_mode)
+                _take_run_directory(config)
                 saved = _saved_config(config, named)
                 if saved is not None:
                     _start_from(saved, config, single)
@@ -123,12 +123,12 @@ def _plugins(config: DictConfig) -> list[str]:
     return [str(name) for name in names] if OmegaConf.is_list(config.get("plugins")) else []
 
 
-def _take_run_directory(config: DictConfig, mode: RunMode) -> None:
+def _take_run_directory(config: DictConfig) -> None:
     """`hydra.run.dir` and `run` say the same; the job's config keeps it as `run`."""
     raw: Any = OmegaConf.to_container(config.hydra.run)
     if raw["dir"] != "${run_directory:}":
         config.run = str(config.hydra.run.dir)
-    if mode == RunMode.MULTIRUN and config.hydra.mode == mode and config.get("run"):
+    if config.hydra.mode == RunMode.MULTIRUN and config.get("run"):
         raise UserError(
             "hydra.run.dir and run name one directory, so they can't serve a sweep. "
             "Set output_root instead."

@@ -1,6 +1,8 @@
 """Training `cnn` on Fashion-MNIST: the runner against plain Lightning and a bare torch loop.
 
-Each contestant runs one epoch in a process of its own, in turns. Run with `python -m`.
+python -m tests.benchmarks.training_speed
+
+Each contestant runs one epoch in a process of its own.
 """
 
 import json
@@ -16,7 +18,7 @@ from torch.nn import functional as F
 from runner_plugins.data.fashion_mnist import FashionMNIST
 from runner_plugins.models.cnn import CNN
 
-ROUNDS, BATCH, STEPS = 2, 128, 430
+BATCH, STEPS = 128, 430
 
 
 def parts():
@@ -113,14 +115,11 @@ if __name__ == "__main__" and sys.argv[1:]:
     figures = CONTESTANTS[sys.argv[1]]()
     print("\n" + json.dumps({**figures, "kb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}))
 elif __name__ == "__main__":
-    rounds = [{name: measure(name) for name in CONTESTANTS} for _ in range(ROUNDS)]
-    best = {
-        name: min((r[name] for r in rounds), key=lambda f: f["seconds"]) for name in CONTESTANTS
-    }
-    mine = best["runner"]
+    measured = {name: measure(name) for name in CONTESTANTS}
+    mine = measured["runner"]
     print("| | Samples/s | Runner's speed against it | Peak memory | Runner's against it |")
     print("|---|---|---|---|---|")
-    for name, it in best.items():
+    for name, it in measured.items():
         print(
             f"| {name} | {55000 / it['seconds']:.0f} | {it['seconds'] / mine['seconds']:.2f} "
             f"| {it['kb'] / 1000:.0f} MB | {mine['kb'] / it['kb']:.2f} |"

@@ -2,6 +2,8 @@ defaults:
   - sampler: tpe
 
 _target_: hydra_plugins.shrink_runner.study.Study
+# The sampler is made later, after the check that Optuna is installed.
+_recursive_: false
 # One or several of val_score, bytes and latency_ms. Each knows its direction.
 objectives: [val_score]
 # For configs from Hydra's own Optuna sweeper. It is only checked against the objectives.

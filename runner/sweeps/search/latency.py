@@ -51,8 +51,11 @@ def timed(
                     ["time", *where], partial(_time, module, inputs, mode, benchmark.threads)
                 )
                 for index, rule in enumerate(rules):
+                    if not rule:
+                        totals[index] += plain
+                        continue
                     ratio = partial(_ratio, module, rule, inputs, mode, benchmark.threads)
-                    totals[index] += plain * (store.once([rule, *where], ratio) if rule else 1)
+                    totals[index] += plain * store.once([rule, *where], ratio)
         result.append([attrs.evolve(o, layer_ms=ms) for o, ms in zip(options, totals, strict=True)])
     return result
 

@@ -2,22 +2,20 @@
 
 import hashlib
 import json
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from filelock import FileLock, Timeout
 from torch import nn
 
+from ... import locks
 from ...config import digests
 from ...config import fingerprint as fp
 from ...config.settings import Settings
 from ...durable import write_text
 
-log = logging.getLogger(__name__)
 # Part of every key: raise it when a measurement changes its meaning.
 FORMAT = 1
 
@@ -56,18 +54,9 @@ class Store:
                 self.put(key, measure())
             return self.get(key)
 
-    @contextmanager
-    def locked(self, key: object) -> Iterator[None]:
-        lock = FileLock(self._path(key).with_suffix(".lock"))
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            log.info("Waiting for the job that makes the same measurement")
-            lock.acquire(poll_interval=0.2)
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self, key: object) -> AbstractContextManager[None]:
+        path = self._path(key).with_suffix(".lock")
+        return locks.held(path, "the job that makes the same measurement")
 
 
 def _digest(model: nn.Module) -> str:

@@ -71,6 +71,9 @@ class Trials:
         """
         if validation_batches(self._context) < 2:
             return None
+        rules = (*recipe.module_type_configs.values(), *recipe.module_name_configs.values())
+        if not any(rules) and recipe.global_config is None:
+            return 0.0
         before = self._fold_scores("float", self._float)
         after = self._fold_scores(
             recipe.as_dict(), lambda: load(self.file(recipe), self._context.workload.blank())
