@@ -14,6 +14,7 @@ from .config import fingerprint as fp
 from .config.settings import PYTHON_OBJECT, Node, Resume, check, resolved
 from .context import Context
 from .durable import write_text
+from .heap import keep_freed_blocks
 from .rundir import RunDirectory, directory_for
 
 
@@ -106,6 +107,7 @@ class Runner:
     def _working(self) -> Iterator[None]:
         from .training.trainers import contained
 
+        keep_freed_blocks()
         with self._context.run.locked(), contained():
             yield
 

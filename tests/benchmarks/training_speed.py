@@ -2,7 +2,7 @@
 
 python -m tests.benchmarks.training_speed
 
-Each contestant runs one epoch in a process of its own.
+The contestants take turns, each with one epoch in a process of its own. The fastest turn counts.
 """
 
 import json
@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from runner_plugins.data.fashion_mnist import FashionMNIST
 from runner_plugins.models.cnn import CNN
 
-BATCH, STEPS = 128, 430
+BATCH, STEPS, TURNS = 128, 430, 5
 
 
 def parts():
@@ -115,7 +115,11 @@ if __name__ == "__main__" and sys.argv[1:]:
     figures = CONTESTANTS[sys.argv[1]]()
     print("\n" + json.dumps({**figures, "kb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}))
 elif __name__ == "__main__":
-    measured = {name: measure(name) for name in CONTESTANTS}
+    turns = [{name: measure(name) for name in CONTESTANTS} for _ in range(TURNS)]
+    measured = {
+        name: min((turn[name] for turn in turns), key=lambda it: it["seconds"])
+        for name in CONTESTANTS
+    }
     mine = measured["runner"]
     print("| | Samples/s | Runner's speed against it | Peak memory | Runner's against it |")
     print("|---|---|---|---|---|")
