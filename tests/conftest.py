@@ -2,11 +2,15 @@ import os
 import sys
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from tests.command import make_project
 
 # Tests run side by side, and one thread keeps sums in the same order everywhere.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Hypothesis also draws literals from the modules imported so far, so even seeded examples would
+# depend on which tests ran before. It has no setting for this.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_addoption(parser):

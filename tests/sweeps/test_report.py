@@ -6,7 +6,7 @@ import subprocess
 from html.parser import HTMLParser
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from runner.sweeps import table as terminal
@@ -214,6 +214,7 @@ def test_the_front_is_what_nothing_beats(points):
 
 @settings(derandomize=True)
 @given(st.lists(st.tuples(st.floats(1e-9, 1e15), st.floats(-1e30, 1e30)), min_size=1, max_size=4))
+@example([(1.0, 8e-73), (1.0, -5e-55)])
 def test_every_dot_lies_in_its_chart(points):
     drawn = chart(Axis("x", log=True), Axis("y"), [Dot(x=x, y=y, tip="") for x, y in points])
     left, top, right, bottom = drawn.box
