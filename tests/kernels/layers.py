@@ -37,7 +37,7 @@ def with_weight(module, packed_input=None, *, bits, sparsity=0.0, axis=0, **part
     if bits == 32:
         parts["values"] = torch.randn(matrix)
     else:
-        parts["codes"] = torch.randint(2**bits, matrix, dtype=torch.uint8)
+        parts.setdefault("codes", torch.randint(2**bits, matrix, dtype=torch.uint8))
     packed = PackedWeight(shape=shape, axis=axis, bits=bits, **parts)
     if sparsity:
         order = torch.randperm(module.weight.numel()).view(matrix)

@@ -38,11 +38,13 @@ def affine(module, bits, group, sparsity, seed, packed_input=None):
 def palettized(module, bits, table_rows, sparsity, seed):
     rows = len(module.weight)
     table = torch.randn(math.ceil(rows / (table_rows or rows)), 2**bits)
-    table = table if seed % 3 else (table * 30).to(torch.int8)
+    table = [(table * 30).to(torch.int8), table, table.half().float()][seed % 3]
     scale = torch.rand(rows, 1) if seed % 2 else None
     parts = {"table": table, "table_rows": table_rows, "scale": scale}
     shuffled = bits + bool(sparsity) <= 4 and (len(table) == 1 or table_rows % 16 == 0)
     layer = with_weight(module, bits=bits, sparsity=sparsity, **parts)
+    if sparsity and not shuffled and module.weight.numel() == 3 and isinstance(module, nn.Linear):
+        return layer, "sparse"  # two of its three weights are pruned
     return layer, "weight_only" if shuffled else "palette_gather"
 
 
@@ -52,6 +54,9 @@ class TestEveryBackend:
     @given(SEEDS, BATCHES, SIZES, SIZES, st.integers(1, 8), GROUPS, SPARSITIES, VALUES)
     @example(1, (1,), 600, 70, 4, 32, 0.0, "normal")
     @example(2, (7,), 600, 70, 4, 96, 0.0, "normal")
+    @example(5, (2,), 320, 70, 4, 96, 0.5, "zeros")
+    @example(6, (1,), 96, 33, 4, None, 0.0, "normal")
+    @example(7, (1,), 96, 7, 3, 32, 0.0, "tiny")
     @example(3, (390,), 9, 17, 8, None, 0.0, "normal")
     def test_affine(self, seed, batch, columns, outputs, bits, group, sparsity, values):
         torch.manual_seed(seed)
@@ -71,11 +76,25 @@ class TestEveryBackend:
         VALUES,
     )
     @example(1, (1,), 300, 70, 4, 16, 0.0, "normal")
+    @example(5, (2,), 301, 70, 4, 16, 0.0, "normal")
+    @example(2, (1,), 64, 7, 3, None, 0.5, "huge")
     @example(1, (9,), 300, 70, 8, None, 0.0, "normal")
     def test_palette(self, seed, batch, columns, outputs, bits, table_rows, sparsity, values):
         torch.manual_seed(seed)
         layer, kernel = palettized(nn.Linear(columns, outputs), bits, table_rows, sparsity, seed)
         assert_linear(converted(layer, kernel), layer, inputs((*batch, columns), values))
+
+    @pytest.mark.parametrize(("code", "zero"), [(15, 0), (0, 15)])
+    @pytest.mark.parametrize("value", [3.0, -3.0, 0.0, math.inf, math.nan])
+    def test_the_largest_sums_of_one_row(self, code, zero, value):
+        parts = {"scale": torch.ones(1, 1), "zero_point": torch.tensor([[zero]], dtype=torch.uint8)}
+        codes = torch.full((20, 64), code, dtype=torch.uint8)
+        layer = with_weight(nn.Linear(64, 20, bias=False), bits=4, codes=codes, **parts)
+        y = converted(layer, "weight_only")(torch.full((1, 64), value))
+        if math.isfinite(value):
+            torch.testing.assert_close(y, torch.full((1, 20), 64 * value * (code - zero)))
+        else:
+            assert not y.isfinite().any()
 
     @quick(12)
     @given(SEEDS, BATCHES, SIZES, SIZES, st.integers(1, 7), GROUPS, SPARSITIES, st.booleans())

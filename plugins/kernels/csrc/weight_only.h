@@ -26,11 +26,20 @@ INLINE Decoder decoder(const Codes *c, i64 output, int kind) {
         load_table(kind == SHUFFLE ? c->table + output / PANEL * 16 : centred), tables};
 }
 
-INLINE Floats group_scale(const Codes *c, const Decoder *d, i64 group) {
-    i64 at = d->scales + group * PANEL;
+INLINE Floats scale_at(const Codes *c, i64 at) {
     if (c->half) return load_halves((const uint16_t *)c->scale + at);
     return load((const float *)c->scale + at);
 }
+
+INLINE Floats group_scale(const Codes *c, const Decoder *d, i64 group) {
+    return scale_at(c, d->scales + group * PANEL);
+}
+
+enum { AHEAD = 16 }; /* steps of codes to prefetch */
+
+#if defined(ISA_AVX2)
+#include "rows_avx2.h"
+#endif
 
 /* Affine levels are centred on 2**(bits - 1), which keeps sums small. This is what remains. */
 INLINE Floats group_shift(const Codes *c, const Decoder *d, i64 group, int bits) {
@@ -71,7 +80,7 @@ INLINE void row_tile(const LinearJob *job, const float *x, const float *x_sums, 
             Words words[VECTORS];
             EACH(v, VECTORS) {
                 words[v] = load_words(d[v].words + k * PANEL);
-                if (v * LANES % PANEL == 0) __builtin_prefetch(d[v].words + (k + 16) * PANEL);
+                if (v * LANES % PANEL == 0) __builtin_prefetch(d[v].words + (k + AHEAD) * PANEL);
             }
             EACH(j, per_word) EACH(v, VECTORS) {
                 Floats level = in_place(bits, kind)
@@ -108,6 +117,10 @@ static int few_rows(const LinearJob *job, i64 first, i64 last) {
     if (!x) return 1;
     float *x_sums = x + padded;
     for (i64 row = 0; row < job->rows; row++) {
+#if defined(ISA_AVX2)
+        if (row_by_bytes(job, job->x + row * c->columns, job->y + row * c->outputs, first, last))
+            continue;
+#endif
         memcpy(x, job->x + row * c->columns, c->columns * sizeof(float));
         for (i64 group = 0; c->kind == AFFINE && group < groups; group++) {
             i64 end = least((group + 1) * c->group_size, c->columns);
