@@ -76,8 +76,9 @@ class Palettize(Codec):
         table = state["table"].float()
         scale = state["scale"].float() if self.channel_scale else None
         rows = self._table_rows(state.layer)
+        largest = table.abs().amax(dim=1, keepdim=True)
         if self.int8_table:
-            step = table.abs().amax(dim=1, keepdim=True) / 127
+            step = largest / 127
             step = step.masked_fill(step == 0, 1.0)
             table = (table / step).round().to(torch.int8)
             if len(step) > 1:
@@ -86,7 +87,7 @@ class Palettize(Codec):
         grid = PackedWeight(
             shape=tuple(matrix.shape),
             bits=self.bits,
-            table=table if self.int8_table else short(table),
+            table=table if self.int8_table else short(table, floor=largest / 32),
             table_rows=rows if len(table) > 1 else None,
             scale=scale,
         )

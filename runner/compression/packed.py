@@ -31,10 +31,15 @@ def per_column(per_group: Tensor, group_size: int | None, columns: int) -> Tenso
     return per_group.float().repeat_interleave(group_size, dim=1)[:, :columns]
 
 
-def short(values: Tensor) -> Tensor:
-    """Round to float16 wherever that keeps three digits, so that files store half the bytes."""
+def short(values: Tensor, floor: Tensor | float = 0.0) -> Tensor:
+    """Round to float16 wherever that keeps three digits, so that files store half the bytes.
+
+    A value below `floor` may be off by as much as `floor` itself may.
+    """
     half = values.half().float()
-    return torch.where((half - values).abs() <= values.abs() * 2**-10, half, values)
+    return torch.where(
+        (half - values).abs() <= values.abs().clamp(min=floor) * 2**-10, half, values
+    )
 
 
 @attrs.frozen(eq=False, kw_only=True)

@@ -14,6 +14,15 @@ def palettized(weight, batches=None, **options):
     return runner.compress(linear(weight), everywhere(palettize=options), batches).weight
 
 
+def test_an_entry_near_zero_does_not_make_the_table_float32():
+    weight = torch.tensor([[-0.5, 1.234e-6, 0.25, 0.5]])
+    small = palettized(weight, bits=2)
+    assert torch.equal(small, weight.half().float())
+    torch.testing.assert_close(
+        palettized(weight * 1e-6, bits=2), weight * 1e-6, rtol=1e-3, atol=1e-11
+    )
+
+
 def optimal_error(values, weights, k):
     """The exact optimum, by dynamic programming over runs of the sorted values."""
     order = values.argsort()
