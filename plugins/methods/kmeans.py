@@ -47,7 +47,7 @@ def _binned(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 
 def _candidate_cuts(values: Tensor, mass: Tensor, k: int) -> Tensor:
     """Distinct ascending indices from 0, padded with n: the widest gaps, and an even cover."""
-    n, count = values.shape[1], max(2 * k, 16, 128 // len(values))
+    n, count = values.shape[1], max(2 * k, 16, min(128, 8 * k) // len(values))
     gaps = values.diff(dim=1).topk(min(count, n - 1), dim=1).indices + 1
     points = torch.cat([values.gather(1, gaps), _companded(values, mass, 3 * count)], dim=1)
     cuts = functional.pad(torch.searchsorted(values, points).sort(dim=1).values, (1, 0))
