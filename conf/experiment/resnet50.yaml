@@ -12,9 +12,11 @@ data: {batch_size: 8}
 calibration: {batches: 4}
 runtime: {mode: default}
 
-# These weights are unusually sensitive in the first layers, which hold 1% of them.
 optimization:
+  global_config:
+    quantize: {algorithm: gptq, activation_range: mse}
   module_name_configs:
+    # These weights are unusually sensitive in the first layers, which hold 1% of them.
     resnet.embedder: null
     resnet.encoder.stages.0: null
     classifier: {quantize: {bits: 8, group_size: 32}}
