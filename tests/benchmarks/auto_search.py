@@ -11,6 +11,7 @@ keeps the baselines, but also the measurements: a second search there costs next
 import argparse
 import json
 import logging
+import re
 import tempfile
 import time
 from dataclasses import dataclass
@@ -59,6 +60,15 @@ def timed(work):
     return work(), time.process_time() - started
 
 
+def peak_of(work):
+    """The result, and the most bytes that the process held meanwhile (Linux)."""
+    Path("/proc/self/clear_refs").write_text("5")
+    result = work()
+    return result, 1024 * int(
+        re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    )
+
+
 def best_uniform(context, checkpoint, record, hopeless):
     """Its bytes and rule, and how many were built."""
     model = context.workload.model(checkpoint, {})
@@ -101,14 +111,14 @@ def row(name, case, root):
     context = plain._context
     checkpoint = train(context)[0]
     model = context.workload.model(checkpoint, {}).eval()
-    float_test = context.evaluate(model, "test")["score"]
+    float_test, pass_peak = peak_of(lambda: context.evaluate(model, "test")["score"])
     float_val, pass_seconds = timed(lambda: context.evaluate(model, "val")["score"])
     model = None
 
     allowed = case.drop * (float_val if case.relative else 1)
     job = runner.Runner(runner.compose([*words, f"optimization.max_drop={allowed:.6g}"]))
     job.train()
-    model, seconds = timed(job.optimize)
+    (model, seconds), peak = peak_of(lambda: timed(job.optimize))
     val, test = (context.evaluate(model, split)["score"] for split in ("val", "test"))
     model = None
     size = (job.directory / "model.safetensors").stat().st_size
@@ -125,6 +135,7 @@ def row(name, case, root):
         f"{uniform:,} ({rule}; {built} built)" if uniform else "none keeps the budget",
         f"{uniform / size:.2f}x" if uniform else "-",
         f"{seconds:.0f} s = {seconds / pass_seconds:.0f} passes, {len(record['curve'])} recipes",
+        f"{(peak - pass_peak) / 1e6:.0f} MB",
     ]
 
 
@@ -139,7 +150,9 @@ def main():
     )
     print(
         "| Model | Float val | Budget | Val drop | Test drop | Float bytes | Auto bytes "
-        "| Best uniform | Smaller by | Search |\n" + "|---" * 10 + "|"
+        "| Best uniform | Smaller by | Search | Peak memory above a float pass's |\n"
+        + "|---" * 11
+        + "|"
     )
     with tempfile.TemporaryDirectory() as scratch, contained():
         for name in options.cases:
