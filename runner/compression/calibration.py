@@ -172,6 +172,10 @@ class Calibration:
 @contextmanager
 def _gradients(weights: Sequence[Attached]) -> Iterator[None]:
     """Let gradients reach these weights, even if the user froze them."""
+    if weights and torch.is_inference_mode_enabled():
+        raise UserError(
+            "Weighing by sensitivity needs gradients. Compress outside torch.inference_mode()."
+        )
     with ExitStack() as undo:
         for weight in weights:
             undo.callback(weight.parameter.requires_grad_, weight.parameter.requires_grad)

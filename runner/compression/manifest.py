@@ -60,6 +60,8 @@ def _is_said(field: "attrs.Attribute[Any]", value: Any) -> bool:
 
 
 def write(path: Path, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file, as in {path / 'model.safetensors'}.")
     try:
         body = json.loads(_json(attrs.asdict(manifest, filter=_is_said)))
     except TypeError as error:

@@ -74,6 +74,11 @@ def test_views_of_one_storage_and_modules_with_two_names_are_saved(tmp_path):
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+def test_a_folder_is_no_place_to_save(tmp_path):
+    with pytest.raises(UserError, match="is a folder"):
+        runner.save(nn.Linear(2, 2), tmp_path)
+
+
 def test_metadata_comes_back(path):
     assert read_metadata(path) == {"classes": ["ä", '"b"'], "n": 0}
 

@@ -23,6 +23,11 @@ def test_an_entry_near_zero_does_not_make_the_table_float32():
     )
 
 
+def test_sensitivity_is_refused_in_inference_mode():
+    with torch.inference_mode(), pytest.raises(ValueError, match="inference_mode"):
+        palettized(normal(4, 8), [normal(2, 8)], algorithm="weighted_kmeans")
+
+
 def optimal_error(values, weights, k):
     """The exact optimum, by dynamic programming over runs of the sorted values."""
     order = values.argsort()
