@@ -99,6 +99,18 @@ def test_noise_near_the_budget_does_not_lead_far_past_it():
     assert max(true_drops) < 1.5 * 0.02 and sum(true_drops) / 8 > 0.5 * 0.02
 
 
+@pytest.mark.parametrize("seed", range(70, 75))
+def test_a_late_rejection_does_not_lead_back_to_float(seed):
+    """One sample exceeds the budget, and above 0.001 a recipe keeps it only by luck."""
+    points = [(1000 + 100 * n, 0.02 * 0.92**n) for n in range(80)] + [(30_000, 0.0)]
+    table = Table([[Option(rule={}, bytes=b, divergence=d, layer_ms=1.0) for b, d in points]])
+    noise = random.Random(seed)
+    attempt = builder(table, lambda d: 0.007 * noise.choice([0, 1, 1, 2]) * (d > 0.001))
+    walk = within_drop(table, attempt, 0.005, start=0.005)
+    assert walk.met and walk.chosen.divergence > 0.001 / 4
+    assert len(attempt.built) <= 2 * MAX_TRIALS
+
+
 def test_a_lucky_trial_is_judged_by_its_neighbours():
     trials = [
         Trial(choice=(), bytes=0, val_score=0.0, drop=drop, divergence=divergence)

@@ -11,8 +11,9 @@ import attrs
 
 from .allocation import Choice, Table
 
-# Once a recipe keeps the budget, no more than this many are built in all.
-MAX_TRIALS = 10
+# Once a recipe keeps the budget, no more than this many are built in all; or twice as many, while
+# the nearest that does not keep it has over `_FAR` times its divergence.
+MAX_TRIALS, _FAR = 10, 4.0
 # A recipe that promises to gain less than this share is not built.
 _WORTH = 0.01
 # The share of the allowed drop to aim at, and the share that is close enough.
@@ -72,7 +73,7 @@ def within_drop(
     levels: dict[float, Trial] = {}
     exact = table.least("divergence", goal)
     loosest = max(table.total(table.least(n, "divergence"), "divergence") for n in (goal, "bytes"))
-    level, rest = start, 0.0
+    level, rest, descents = start, 0.0, 0
 
     def drop(trial: Trial) -> float:
         return cautious_drop(trial, list(trials.values()))
@@ -81,7 +82,7 @@ def within_drop(
         holding = (trial for trial in trials.values() if drop(trial) <= allowed)
         return min(holding, key=lambda t: (t.bytes > max_bytes, getattr(t, goal)), default=None)
 
-    while not (best() and len(trials) >= MAX_TRIALS):
+    while True:
         choice = None
         if goal != "bytes" and math.isfinite(max_bytes):
             # The smallest recipe is the nearest, if no fast one fits.
@@ -102,11 +103,13 @@ def within_drop(
             if exact in trials:
                 break
             # The strides grow, so that a budget which nothing meets is soon found out.
-            most = 0.8 ** (2 ** (len(levels) - 1))
+            most, descents = 0.8 ** (2**descents), descents + 1
             factor = _factor(drop(levels[high]), allowed)
             level = max(min(high, levels[high].divergence) * min(max(factor, 1 / 16), most), 1e-300)
             continue
-        good = levels[low]
+        good, descents = levels[low], 0
+        if len(trials) >= MAX_TRIALS * (2 if high > _FAR * low else 1):
+            break
         # One trial alone may look close by bad luck.
         close = len(trials) > 1 and 0 < _CLOSE * allowed <= drop(good)
         if (close and good.bytes <= max_bytes) or high < 1.1 * low or low >= loosest:
