@@ -119,6 +119,18 @@ class TestEveryBackend:
         assert_linear(converted(layer, "sparse"), layer, x)
 
 
+def test_threads_agree_where_only_some_tables_are_float16(built):
+    table = torch.randn(32, 16).half().float()
+    table[0] /= 3
+    layer = with_weight(nn.Linear(1024, 512), bits=4, table=table, table_rows=16)
+    fast, x, before = converted(layer, "weight_only"), torch.randn(1, 1024), torch.get_num_threads()
+    outputs = []
+    for threads in (1, 2, before):
+        torch.set_num_threads(threads)
+        outputs.append(fast(x))
+    assert torch.equal(outputs[0], outputs[1])
+
+
 def test_a_heavily_pruned_palette_goes_to_the_sparse_kernel(built):
     layer, _ = palettized(nn.Linear(70, 33), 4, None, 0.9, seed=1)
     assert_linear(converted(layer, "sparse"), layer, torch.randn(5, 70))

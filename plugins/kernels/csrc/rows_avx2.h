@@ -141,9 +141,9 @@ INLINE void palette_panel(const uint32_t *words, i64 steps, const __m256i *plane
 
 static int palette_row(const LinearJob *job, const float *x, float *y, i64 first, i64 last) {
     const Codes *c = &job->codes;
-    __m256i planes[2];
+    __m256i planes[2] = {0};
     if (c->group_size < c->columns) return 0;
-    for (i64 n = first; n < last; n += PANEL)
+    for (i64 n = 0; n < c->outputs; n += PANEL) /* all: each thread must take the same path */
         if (!split_table(c->table + n, planes)) return 0;
     i64 steps = ceil_div(c->columns, 8);
     float *dealt = calloc(8 * steps, sizeof(float)); /* each word's even columns, then its odd */

@@ -97,7 +97,9 @@ INLINE Words sum_bytes(Words v) {
 typedef struct {
     __m256 low, high;
 } Table;
-INLINE Table load_table(const float *table) { return (Table){load(table), load(table + 8)}; }
+INLINE Table load_table(const float *table) {
+    return (Table){_mm256_loadu_ps(table), _mm256_loadu_ps(table + 8)};
+}
 INLINE Floats shuffle(Table table, Words index) {
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table.low, (__m256i)index),
                             _mm256_permutevar8x32_ps(table.high, (__m256i)index),

@@ -1,4 +1,4 @@
-/* A linear layer and an embedding on packed codes. Inputs and sums stay float32. */
+/* A linear layer and an embedding on packed codes, with float32 inputs and outputs. */
 #pragma once
 
 /* What decodes one vector of outputs. */
