@@ -11,7 +11,6 @@ from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobStatus, configure_log, run_job
 from hydra.types import HydraContext, RunMode
 from hydra.utils import get_method
@@ -72,15 +71,7 @@ def _dispatch(argv: Sequence[str] | None) -> None:
         hydra.shell_completion(name, args.overrides)
     elif args.info:
         hydra.show_info(args.info, name, args.overrides)
-    elif "task=report" in args.overrides:
-        for override in OverridesParser.create().parse_overrides(args.overrides):
-            if override.is_sweep_override():
-                raise UserError(
-                    f"{override.input_line}: task=report covers all runs under output_root, and "
-                    "sweeps nothing. Remove this override."
-                )
-        _single(hydra, name, args)
-    elif args.multirun or _MULTIRUN in args.overrides:
+    elif (args.multirun or _MULTIRUN in args.overrides) and "task=report" not in args.overrides:
         _sweep(hydra, name, args)
     else:
         _single(hydra, name, args)

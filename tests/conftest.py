@@ -1,8 +1,8 @@
 import os
 import sys
 
+import hypothesis  # noqa: F401
 import pytest
-from hypothesis.internal.conjecture import providers
 
 from tests.command import make_project
 
@@ -10,7 +10,9 @@ from tests.command import make_project
 os.environ["OMP_NUM_THREADS"] = "1"
 # Hypothesis also draws literals from the modules imported so far, so even seeded examples would
 # depend on which tests ran before. It has no setting for this.
-providers._get_local_constants = lambda: providers._local_constants
+providers = sys.modules.get("hypothesis.internal.conjecture.providers")
+if hasattr(providers, "_local_constants"):
+    providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_addoption(parser):

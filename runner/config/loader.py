@@ -50,6 +50,12 @@ class Loader(ConfigLoaderImpl):
         register_resolver()
         try:
             parsed = OverridesParser.create().parse_overrides(overrides)
+            swept = [o.input_line for o in parsed if o.is_sweep_override()]
+            if swept and "task=report" in overrides:
+                raise UserError(
+                    f"{swept[0]}: task=report covers all runs under output_root, and sweeps "
+                    "nothing. Remove this override."
+                )
             if validate_sweep_overrides:
                 self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
             lines = [

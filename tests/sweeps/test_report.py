@@ -202,6 +202,7 @@ def test_the_task_reports_on_all_runs_but_not_on_archived_ones(root):
     assert "mine/a int8" in run(root.parent, "task=report").output
     assert [row["run"] for row in rows(root.parent)] == ["mine/a"]
     assert "sweeps nothing" in run(root.parent, "-m", "task=report", "seed=0,1", code=2).output
+    assert "can't be read" in run(root.parent, "task=report", "seed=[", code=2).output
 
 
 @settings(derandomize=True)
