@@ -43,8 +43,8 @@ def palettized(module, bits, table_rows, sparsity, seed):
     parts = {"table": table, "table_rows": table_rows, "scale": scale}
     shuffled = bits + bool(sparsity) <= 4 and (len(table) == 1 or table_rows % 16 == 0)
     layer = with_weight(module, bits=bits, sparsity=sparsity, **parts)
-    if sparsity and not shuffled and module.weight.numel() == 3 and isinstance(module, nn.Linear):
-        return layer, "sparse"  # two of its three weights are pruned
+    if sparsity and not shuffled and module.weight.numel() <= 3 and isinstance(module, nn.Linear):
+        return layer, "sparse"  # so few weights lose more than half
     return layer, "weight_only" if shuffled else "palette_gather"
 
 
