@@ -99,9 +99,13 @@ def test_a_failed_export_keeps_the_packed_file_and_the_results(project):
 
 
 @pytest.mark.optional
-def test_torch_compile(project):
-    arguments = (*TOY, "optimization=int4", "optimization.finetune.epochs=1", "compile=true")
-    assert run(project, *arguments).result["optimized"]["score"] > 0.75
+@pytest.mark.parametrize("recipe", ["int4", "int8", "prune_palette"])
+def test_torch_compile(project, recipe):
+    arguments = (*TOY, f"optimization={recipe}", "optimization.finetune.epochs=1")
+    compiled, plain = run(project, *arguments, "compile=true"), run(project, *arguments)
+    score = plain.result["optimized"]["score"]
+    assert compiled.result["optimized"]["score"] == pytest.approx(score, abs=0.03)
+    assert "torch._dynamo" not in compiled.output and "torch/_dynamo" not in compiled.output
 
 
 def test_a_step_that_calls_its_layers_in_turn_predicts_what_it_scores(project):

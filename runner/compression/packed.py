@@ -42,7 +42,8 @@ def short(values: Tensor, floor: Tensor | float = 0.0) -> Tensor:
     )
 
 
-@attrs.frozen(eq=False, kw_only=True)
+# A value, never changed in place; but torch.compile fails to build a frozen attrs class.
+@attrs.define(eq=False, kw_only=True)
 class PackedWeight:
     """A weight as `mask * scale * level`, on its [rows, columns] matrix.
 

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import pickle
 import weakref
 
@@ -184,6 +185,25 @@ def test_autocast_does_not_change_the_weight_and_compile_does_not_break_the_grap
     assert torch.equal(compiled(inputs()), model(inputs()))
     finalize(model.eval())
     assert torch.equal(compiled(inputs()), model(inputs()))
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"quantize": {"bits": 4, "group_size": 4}},
+        {"palettize": {"bits": 2}, "prune": {"sparsity": 0.5}},
+        {"binarize": {}},
+    ],
+    ids=lambda rule: "+".join(rule),
+)
+def test_compile_takes_every_method_in_every_phase(rule):
+    model, x = for_training(mlp(), everywhere(**rule), [inputs()]), inputs()
+    for finished, training in itertools.product((False, True), (True, False)):
+        if finished and training:
+            finalize(model)
+        torch.compiler.reset()
+        compiled = torch.compile(model.train(training), backend="eager")
+        assert torch.equal(compiled(x), model(x))
 
 
 def test_calibration_keeps_no_batch_and_changes_no_mode_or_statistic():
