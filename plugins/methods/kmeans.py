@@ -5,6 +5,7 @@ cuts for each cluster, and Lloyd's algorithm then frees them from the candidates
 neither depends much on the number of values.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -21,16 +22,23 @@ def kmeans(values: Tensor, weights: Tensor, k: int) -> Tensor:
     values, weights = values.cpu(), weights.cpu()
     if values.shape[1] > 64 * _BINS:
         values, weights = _binned(values, weights)
+    values, weights = (part.double() for part in _sorted(values, weights))
+    mass = functional.pad(weights.cumsum(dim=1), (1, 0))
+    moment = functional.pad((weights * values).cumsum(dim=1), (1, 0))
+    start = _best_runs(values, mass, moment, _candidate_cuts(values, mass, k), k)
+    return _lloyd(values, mass, moment, start).float()
+
+
+def _sorted(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    if (weights == 1).all():
+        # Without indices, NumPy's vectorised sort is over ten times as fast.
+        return torch.from_numpy(np.sort(values.detach().numpy(), axis=1)).contiguous(), weights
     # Values without weight go last, where no cluster can be spent on them.
     top = (
         values.masked_fill(weights == 0, -torch.inf).amax(dim=1, keepdim=True).nan_to_num(neginf=0)
     )
     values, order = torch.where(weights > 0, values, top).sort(dim=1, stable=True)
-    values, weights = values.double(), weights.gather(1, order).double()
-    mass = functional.pad(weights.cumsum(dim=1), (1, 0))
-    moment = functional.pad((weights * values).cumsum(dim=1), (1, 0))
-    start = _best_runs(values, mass, moment, _candidate_cuts(values, mass, k), k)
-    return _lloyd(values, mass, moment, start).float()
+    return values, weights.gather(1, order)
 
 
 def _binned(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
