@@ -29,9 +29,10 @@ INT8 = {"quantize": {"bits": 8, "activation_bits": 8}}
 SPARSE = {"prune": {"sparsity": 0.9}}
 
 
-def best_ms(candidates, rounds=10):
-    best = dict.fromkeys(candidates, float("inf"))
-    for _ in range(rounds):
+def best_ms(candidates, rounds=10, seconds=0):
+    """At least so many rounds and seconds: a shared machine's slow spells last for seconds."""
+    best, end = dict.fromkeys(candidates, float("inf")), time.perf_counter() + seconds
+    while (rounds := rounds - 1) >= 0 or time.perf_counter() < end:
         for name, run in candidates.items():
             for _ in range(3):  # the first brings back what the others pushed out of the cache
                 start = time.perf_counter()
@@ -107,7 +108,7 @@ def compare(case, recipes, isas, more_peers=None):
     others = peers(layer, x) | (more_peers or {})
     layers = {name: fast(layer, recipe, x) for name, recipe in recipes.items()}
     ours = {(name, isa): on(isa, small, x) for name, small in layers.items() for isa in isas}
-    times = best_ms(others | ours, rounds=20 if x.numel() == WIDTH else 5)
+    times = best_ms(others | ours, rounds=5, seconds=15)
     rows = {f"{name}, {isa}": times[name, isa] for name, isa in ours}
     for name, ms in (rows | {name: times[name] for name in more_peers or {}}).items():
         ratios = " | ".join(f"{times[peer] / ms:.2f}" for peer in ("float", "int8", "torch"))
@@ -152,7 +153,8 @@ def threads(isa):
         ("90% sparse", SPARSE, linear(1)),
     ]:
         run = on(isa, fast(layer, recipe, x), x)
-        ms = best_ms({n: lambda n=n, run=run: (torch.set_num_threads(n), run()) for n in (1, 2)})
+        runs = {n: lambda n=n, run=run: (torch.set_num_threads(n), run()) for n in (1, 2)}
+        ms = best_ms(runs, seconds=15)
         print(f"| {name} | {shape} | {ms[1]:.2f} | {ms[2]:.2f} | {ms[1] / ms[2]:.2f} |", flush=True)
     torch.set_num_threads(1)
 
