@@ -102,9 +102,11 @@ def test_a_failed_export_keeps_the_packed_file_and_the_results(project):
 @pytest.mark.parametrize("recipe", ["int4", "int8", "prune_palette"])
 def test_torch_compile(project, recipe):
     arguments = (*TOY, f"optimization={recipe}", "optimization.finetune.epochs=1")
+    arguments += ("trainer.max_epochs=10",)
     compiled, plain = run(project, *arguments, "compile=true"), run(project, *arguments)
     score = plain.result["optimized"]["score"]
     assert compiled.result["optimized"]["score"] == pytest.approx(score, abs=0.03)
+    assert compiled.result["optimized"]["score"] > 0.75
     assert "torch._dynamo" not in compiled.output and "torch/_dynamo" not in compiled.output
 
 
