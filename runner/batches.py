@@ -90,7 +90,7 @@ class Head:
 
 
 @attrs.define(kw_only=True, slots=False, eq=False)
-class IndexedBatches(Batches):
+class IndexedBatches(SizedBatches):
     """Batches of a map-style data set. Starting at batch n loads none before it.
 
     Attributes:
@@ -105,9 +105,6 @@ class IndexedBatches(Batches):
     @cached_property
     def count(self) -> int:
         return len(self.order(self.seed)) // self.ranks
-
-    def __len__(self) -> int:
-        return self.count
 
     def __iter__(self) -> Iterator[Any]:
         order = self.order(seed_from(self.seed, "order", self.epoch))

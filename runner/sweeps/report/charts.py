@@ -63,7 +63,8 @@ class _Scale:
         low, high = self._warp(min(values)), self._warp(max(values))
         margin = 0.07 * (high - low)
         if margin < 1e-7 * max(abs(high), 1e-30):
-            margin = 0.2 if axis.log else 0.01 * abs(high) if abs(high) > 1e-30 else 1
+            linear = 0.01 * abs(high) if abs(high) > 1e-30 else 1
+            margin = 0.2 if axis.log else linear
         self._low, self._high = low - margin, high + margin
 
     def _warp(self, value: float) -> float:
