@@ -1,7 +1,12 @@
 """Train, compress, export and measure PyTorch models."""
 
+import os
 from importlib import import_module
 from typing import Any
+
+# These libraries report usage unless told not to, and read their switch when they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # Loaded on first use, so that importing `runner` imports neither torch nor Lightning.
 _HOMES = {
