@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runner.compression.layers import Layer
 from runner.compression.methods import Codec, State
-from runner.compression.packed import PackedInput, PackedWeight, short, straight_through
+from runner.compression.packed import PackedInput, PackedWeight, clip, short, straight_through
 from runner.compression.transforms import InputTransform, apply_input
 from runner.schema import Range
 
@@ -27,7 +27,7 @@ def _estimate(
     if limit is not None:
         x = torch.where(x.abs() <= limit, x, x.detach())
     if function == "approx_sign":  # Bi-Real Net (Liu et al., 2018)
-        x = x.clamp(-1, 1)
+        x = clip(x, -1, 1)
         x = 2 * x - x * x.abs()
     elif function == "swish_sign":  # BNN+ (Darabi et al., 2018)
         gate = torch.sigmoid(_SWISH_SLOPE * x)
@@ -65,9 +65,9 @@ class BinaryInput(InputTransform):
     def forward(self, x: Tensor) -> Tensor:
         hard = apply_input(self.fixed, x.detach())
         if not self.training:
-            return straight_through(x.clamp(-1, 1), hard)
+            return straight_through(clip(x, -1, 1), hard)
         if self._function == "dorefa":  # Zhou et al., 2016
-            x = x.clamp(0, 1)
+            x = clip(x, 0, 1)
         return _estimate(self._function, x, hard, self._limit, self.progress or 0.0)
 
 

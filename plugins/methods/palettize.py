@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from runner.compression.layers import Layer
 from runner.compression.methods import Codec, Evidence, Need, State
-from runner.compression.packed import PackedWeight, short, straight_through
+from runner.compression.packed import PackedWeight, clip, short, straight_through
 from runner.schema import Positive, Range
 
 from .kmeans import kmeans
@@ -112,7 +112,7 @@ class Palettize(Codec):
         width = 12 * self.temperature * error.nan_to_num().clamp(min=1e-20)
         attention = (distances / -width[:, None, None]).softmax(dim=2)
         share = attention * weights[:, :, None]
-        means = (values[:, None] @ share) / share.sum(dim=1, keepdim=True).clamp(min=1e-12)
+        means = (values[:, None] @ share) / clip(share.sum(dim=1, keepdim=True), 1e-12)
         soft = (attention @ means.mT).view(-1, matrix.shape[1])[: len(matrix)]
         return soft * state["scale"] if self.channel_scale else soft
 

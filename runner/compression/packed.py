@@ -1,5 +1,6 @@
 """The one portable form that every method encodes to, and every file, exporter and kernel reads."""
 
+import math
 from typing import Any, Literal
 
 import attrs
@@ -22,6 +23,18 @@ def straight_through(x: Tensor, value: Tensor) -> Tensor:
     if x.requires_grad and torch.is_grad_enabled():
         return value.detach() + (x - x.detach())
     return value
+
+
+def clip(x: Tensor, low: float, high: float = math.inf) -> Tensor:
+    """Clamp `x`, and let the gradient pass wherever `low <= x <= high`.
+
+    Use it for any tensor that is trained through. At the bounds themselves, `Tensor.clamp` passes
+    the gradient in torch 2.13 but not in 2.14, and signs and ReLUs put many values exactly there.
+    """
+    clipped = x.detach().clamp(low, high)
+    if not x.requires_grad:
+        return clipped
+    return torch.where(clipped == x, x, clipped)
 
 
 def per_column(per_group: Tensor, group_size: int | None, columns: int) -> Tensor:

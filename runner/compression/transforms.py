@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .packed import PackedInput, straight_through
+from .packed import PackedInput, clip, straight_through
 
 _TOP = 255
 
@@ -37,7 +37,7 @@ def apply_input(packed: PackedInput, x: Tensor) -> Tensor:
         return fake_quantize(x, *input_grid(*x.detach().aminmax())) if x.numel() else x
     high = x >= 0 if packed.kind == "sign" else x > packed.threshold
     value = high.to(x.dtype) * 2 - 1 if packed.kind == "sign" else high.to(x.dtype)
-    return straight_through(x.clamp(-1, 1), value) if x.requires_grad else value
+    return straight_through(clip(x, -1, 1), value) if x.requires_grad else value
 
 
 def on_values(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

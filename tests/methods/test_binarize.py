@@ -95,3 +95,15 @@ def test_indices_cannot_be_binarized():
         runner.compress(
             nn.Embedding(3, 3), {"module_type_configs": {"Embedding": {"binarize": {}}}}
         )
+
+
+@pytest.mark.parametrize("function", ["sign", "heaviside", "dorefa"])
+@pytest.mark.parametrize("state", ["training", "evaluation", "frozen"])
+def test_an_input_on_the_edge_of_the_range_has_a_gradient(function, state):
+    rule = everywhere(binarize={"inputs": function})
+    layer = linear(torch.ones(1, 4))
+    layer = runner.compress(layer, rule) if state == "frozen" else for_training(layer, rule)
+    low = 0.0 if (function, state) == ("dorefa", "training") else -1.0
+    x = torch.tensor([[low - 0.01, low, 1.0, 1.01]], requires_grad=True)
+    layer.train(state == "training")(x).sum().backward()
+    assert x.grad[0].tolist() == [0, 1, 1, 0]
