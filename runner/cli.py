@@ -17,14 +17,14 @@ from hydra.utils import get_method
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from . import signals
-from .config.compose import PRIMARY, make_hydra
-from .config.settings import check, resolved
-from .console import ConsoleHandler
-from .errors import UserError
-from .rundir import RunDirectory, directory_for
-from .sweeps.jobs import Task
-from .tasks import execute
+from runner.config.settings import check, resolved
+from runner.console import ConsoleHandler
+from runner.errors import UserError
+from runner.hydra_app.compose import PRIMARY, make_hydra
+from runner.pipeline.tasks import execute
+from runner.runs.directory import RunDirectory, directory_for
+from runner.sweeps.jobs import Task
+from runner.system import signals
 
 _MULTIRUN = "hydra.mode=MULTIRUN"
 

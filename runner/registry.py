@@ -5,7 +5,7 @@ from functools import cached_property
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, TypeVar
 
-from .errors import UserError, suggest
+from runner.errors import UserError, suggest
 
 C = TypeVar("C", bound=type)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hydra.types import RunMode
 
-from runner.config.compose import PRIMARY, make_hydra
+from runner.hydra_app.compose import PRIMARY, make_hydra
 from tests.command import run
 
 ROOT = Path(__file__).parents[1]

@@ -11,9 +11,7 @@ import attrs
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from runner.compression.inputs import tensors
-from runner.console import FILE_ONLY
-from runner.schema import Positive, structure
+from runner.plugin_api import FILE_ONLY, Positive, structure, tensors
 
 log = logging.getLogger(__name__)
 

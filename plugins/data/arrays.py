@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from runner.sources import NewInputs
+from runner.plugin_api import NewInputs
 
 
 @attrs.frozen(eq=False, slots=False)

@@ -10,17 +10,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runner.errors import UserError, suggest
-from runner.schema import Count, Positive
-from runner.sources import DataInfo, DataSource, NewInputs, Splits
+from runner.plugin_api import (
+    Count,
+    DataInfo,
+    DataSource,
+    NewInputs,
+    Positive,
+    Splits,
+    UserError,
+    suggest,
+)
 
 from .arrays import Arrays, unlabelled
-from .features import MAX_CATEGORIES, Feature, describe, encode, filled, tokenize
-from .labels import Classes, number_labels
 from .locations import existing, split_files
-from .numbers import Decimal, is_numeric, missing_value, read_numbers
 from .splitting import divide
-from .table import Column, Table, read_table
+from .tabular.features import MAX_CATEGORIES, Feature, describe, encode, filled, tokenize
+from .tabular.labels import Classes, number_labels
+from .tabular.numbers import Decimal, is_numeric, missing_value, read_numbers
+from .tabular.table import Column, Table, read_table
 
 log = logging.getLogger(__name__)
 _FEW_CLASSES = 20

@@ -7,12 +7,11 @@ import attrs
 import numpy as np
 import torch
 
-from runner.schema import Count, Positive
-from runner.sources import DataInfo, DataSource, NewInputs, Splits
+from runner.plugin_api import Count, DataInfo, DataSource, NewInputs, Positive, Splits
 
 from .arrays import Arrays
+from .images.pixels import Pixels
 from .npz import read_images_or_arrays
-from .pixels import Pixels
 from .splitting import divide
 
 _LARGEST_VALUE = 16

@@ -13,15 +13,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runner.durable import atomic_path
-from runner.errors import UserError
-from runner.schema import Count, Positive
-from runner.sources import DataInfo, DataSource, NewInputs, Splits
+from runner.plugin_api import (
+    Count,
+    DataInfo,
+    DataSource,
+    NewInputs,
+    Positive,
+    Splits,
+    UserError,
+    atomic_path,
+)
 
 from .arrays import Arrays
+from .images.pixels import Pixels
 from .locations import existing
 from .npz import read_images_or_arrays
-from .pixels import Pixels
 from .splitting import hold_out
 
 log = logging.getLogger(__name__)

@@ -10,17 +10,33 @@ from typing import Annotated, Any, Literal
 import attrs
 import numpy as np
 
-from runner.errors import UserError, refuse
-from runner.progress import track
-from runner.schema import Count, Positive, Range
-from runner.sources import DataInfo, DataSource, NewInputs, Splits
+from runner.plugin_api import (
+    Count,
+    DataInfo,
+    DataSource,
+    NewInputs,
+    Positive,
+    Range,
+    Splits,
+    UserError,
+    refuse,
+    track,
+)
 
 from ..models.hub import from_pretrained
-from .labels import Classes, number_labels
+from .images.pictures import (
+    Pictures,
+    decode,
+    find_images,
+    inspect,
+    process,
+    read_pictures,
+    report_strays,
+)
+from .images.pixels import Pixels
 from .locations import existing, visible
-from .pictures import Pictures, decode, find_images, inspect, process, read_pictures, report_strays
-from .pixels import Pixels
 from .splitting import divide, named_splits
+from .tabular.labels import Classes, number_labels
 
 log = logging.getLogger(__name__)
 _LARGEST_DEFAULT_SIDE = 224

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from runner.errors import UserError, suggest
+from runner.plugin_api import UserError, suggest
 
 from .splitting import named_splits
 

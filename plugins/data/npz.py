@@ -10,13 +10,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runner.errors import UserError, refuse, suggest
-from runner.schema import Count, Positive
-from runner.sources import DataInfo, DataSource, NewInputs, Splits
+from runner.plugin_api import (
+    Count,
+    DataInfo,
+    DataSource,
+    NewInputs,
+    Positive,
+    Splits,
+    UserError,
+    refuse,
+    suggest,
+)
 
 from .arrays import Arrays, unlabelled
+from .images.pixels import Pixels
 from .locations import existing
-from .pixels import Pixels
 from .splitting import VAL_SHARE, hold_out
 
 log = logging.getLogger(__name__)
@@ -64,7 +72,7 @@ def read_images_or_arrays(path: Path, info: DataInfo) -> NewInputs:
     existing(path, "an .npy or .npz file", "predict.input")
     pixels = Pixels(**info.preprocessing["pixels"]) if "pixels" in info.preprocessing else None
     if pixels and path.suffix.lower() not in (".npy", ".npz"):
-        from .pictures import read_pictures
+        from .images.pictures import read_pictures
 
         return read_pictures(path, info)
     arrays = _read(path)

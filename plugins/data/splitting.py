@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from runner.errors import UserError
+from runner.plugin_api import UserError
 
 Rows = NDArray[np.int64]
 VAL_SHARE = 0.1

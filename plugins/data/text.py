@@ -9,11 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.errors import UserError
-from runner.progress import track
-from runner.readers.text import read_text
-from runner.schema import Count, Positive
-from runner.sources import DataInfo, DataSource, NewInputs, Splits
+from runner.plugin_api import (
+    Count,
+    DataInfo,
+    DataSource,
+    NewInputs,
+    Positive,
+    Splits,
+    UserError,
+    read_text,
+    track,
+)
 
 from ..models.hub import from_pretrained, load_tokenizer
 from .arrays import Arrays, unlabelled

@@ -7,8 +7,8 @@ import time
 import submitit
 from hydra.core.utils import JobReturn
 
-from runner import signals
 from runner.sweeps.worker import Worker
+from runner.system import signals
 
 _SECONDS_FOR_NOTICE = 5
 

@@ -6,8 +6,8 @@ import time
 
 from hydra.core.utils import JobReturn
 
-from runner import signals
 from runner.sweeps.worker import Worker, failure
+from runner.system import signals
 
 _received: list[int] = []
 

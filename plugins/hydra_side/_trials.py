@@ -18,15 +18,15 @@ from optuna.trial import TrialState
 from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
 
-from runner import results
-from runner.config import fingerprint as fp
 from runner.config.settings import Node, check, resolved
 from runner.config.targets import instantiate
-from runner.durable import write_text
 from runner.errors import UserError, refuse
-from runner.schema import Count, Positive, structure
+from runner.parsing.schema import Count, Positive, structure
+from runner.runs import fingerprint as fp
+from runner.runs import results
 from runner.sweeps.jobs import Job
 from runner.sweeps.sweep import Sweep
+from runner.system.atomic import write_text
 
 from ._space import distribution
 

@@ -28,7 +28,7 @@ class LocalCluster(Configured, Launcher):
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
-        from runner import signals
+        from runner.system import signals
 
         received: list[int] = []
         # A signal in the middle of submitting would leave jobs that nobody cancels.

@@ -30,9 +30,9 @@ class Parallel(Serial):
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
-        from runner import signals
         from runner.errors import UserError, require
         from runner.sweeps.worker import failure, hydra_state
+        from runner.system import signals
 
         from ._pool import begin, serve
 

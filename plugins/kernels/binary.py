@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.compression.kernels import Fusion, Kernel, KernelLayer
-from runner.compression.packed import PackedWeight
-from runner.errors import UserError
+from runner.plugin_api import Fusion, Kernel, KernelLayer, PackedWeight, UserError
 
 from . import native
 from .checks import bias_of, check_images, check_rows, native_refusal

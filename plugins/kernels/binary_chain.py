@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.compression.kernels import Fusion
-from runner.compression.serving import has_own_forward
+from runner.plugin_api import Fusion, has_own_forward
 
 from . import native
 from .binary import BITS, Binary, Epilogue, is_plain_convolution

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from runner.compression.kernels import KernelLayer
-from runner.errors import UserError
+from runner.plugin_api import KernelLayer, UserError
 
 from . import native
 

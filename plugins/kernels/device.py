@@ -5,9 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runner.compression.kernels import Kernel, KernelLayer
-from runner.compression.modes import RuntimeMode
-from runner.compression.packed import PackedWeight
+from runner.plugin_api import Kernel, KernelLayer, PackedWeight, RuntimeMode
 
 from .layout import pack_codes, storage_bits, unpack_codes
 

@@ -9,10 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runner.compression.kernels import Kernel, KernelLayer
-from runner.compression.packed import PackedWeight, from_matrix, to_matrix
-from runner.compression.transforms import input_grid
-from runner.errors import UserError
+from runner.plugin_api import (
+    Kernel,
+    KernelLayer,
+    PackedWeight,
+    UserError,
+    from_matrix,
+    input_grid,
+    to_matrix,
+)
 
 from .checks import bias_of, check_images, check_rows, float32_refusal
 from .layout import is_channels_last, pack_codes, unpack_codes

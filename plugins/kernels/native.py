@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.errors import UserError, suggest
+from runner.plugin_api import UserError, suggest
 
 log = logging.getLogger(__name__)
 ISA_VARIABLE = "SHRINK_RUNNER_ISA"

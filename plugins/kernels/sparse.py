@@ -6,8 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from runner.compression.kernels import Kernel, KernelLayer
-from runner.compression.packed import PackedWeight
+from runner.plugin_api import Kernel, KernelLayer, PackedWeight
 
 from . import native
 from .checks import bias_of, check_rows, native_refusal

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runner.compression.kernels import Kernel, KernelLayer
-from runner.compression.packed import PackedWeight
-from runner.errors import UserError
+from runner.plugin_api import Kernel, KernelLayer, PackedWeight, UserError
 
 from . import native
 from .checks import bias_of, check_rows, native_refusal

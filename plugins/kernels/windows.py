@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from runner.errors import UserError
+from runner.plugin_api import UserError
 
 from . import native
 from .layout import PANEL

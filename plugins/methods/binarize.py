@@ -7,11 +7,19 @@ import attrs
 import torch
 from torch import Tensor
 
-from runner.compression.layers import Layer
-from runner.compression.methods import Codec, State
-from runner.compression.packed import PackedInput, PackedWeight, clip, short, straight_through
-from runner.compression.transforms import InputTransform, apply_input
-from runner.schema import Range
+from runner.plugin_api import (
+    Codec,
+    InputTransform,
+    Layer,
+    PackedInput,
+    PackedWeight,
+    Range,
+    State,
+    apply_input,
+    clip,
+    round_to_fp16,
+    straight_through,
+)
 
 Function = Literal["sign", "approx_sign", "swish_sign", "progressive_sign", "heaviside", "dorefa"]
 log = logging.getLogger(__name__)
@@ -106,7 +114,7 @@ class Binarize(Codec):
             used = high if step else torch.ones_like(high) if state.mask is None else state.mask
             axes = 1 if self.channel_scale else (0, 1)
             total = (matrix.abs() * used).sum(dim=axes, keepdim=True)
-            scale = short(total / used.sum(dim=axes, keepdim=True).clamp(min=1))
+            scale = round_to_fp16(total / used.sum(dim=axes, keepdim=True).clamp(min=1))
         return PackedWeight(
             shape=tuple(matrix.shape),
             bits=1,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from runner.compression.layers import Layer
+from runner.plugin_api import Layer
 
 BLOCK = 128
 _DAMPING = 0.01

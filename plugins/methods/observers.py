@@ -7,8 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from runner.compression.packed import PackedInput
-from runner.compression.transforms import InputTransform, apply_input, fake_quantize, input_grid
+from runner.plugin_api import InputTransform, PackedInput, apply_input, fake_quantize, input_grid
 
 RangeRule = Literal["minmax", "moving_average", "mse"]
 MOMENTUM = 0.01

@@ -8,10 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runner.compression.layers import Layer
-from runner.compression.methods import Codec, Evidence, Need, State
-from runner.compression.packed import PackedWeight, clip, short, straight_through
-from runner.schema import Positive, Range
+from runner.plugin_api import (
+    CalibrationStats,
+    Codec,
+    Layer,
+    Need,
+    PackedWeight,
+    Positive,
+    Range,
+    State,
+    clip,
+    round_to_fp16,
+    straight_through,
+)
 
 from .kmeans import kmeans
 
@@ -49,10 +58,10 @@ class Palettize(Codec):
             state["importance"] = torch.ones(layer.rows, layer.columns)
         return state
 
-    def fit(self, matrix: Tensor, state: State, evidence: Evidence) -> Tensor:
+    def fit(self, matrix: Tensor, state: State, evidence: CalibrationStats) -> Tensor:
         if self.channel_scale:
             largest = matrix.abs().amax(dim=1, keepdim=True)
-            state["scale"].copy_(short(largest.masked_fill(largest == 0, 1.0)))
+            state["scale"].copy_(round_to_fp16(largest.masked_fill(largest == 0, 1.0)))
         if self.algorithm == "weighted_kmeans" and evidence.sensitivity is not None:
             # SqueezeLLM (Kim et al., 2023). The floor is for weights that calibration never used.
             relative = evidence.sensitivity / evidence.sensitivity.mean()
@@ -83,11 +92,11 @@ class Palettize(Codec):
             table = (table / step).round().to(torch.int8)
             if len(step) > 1:
                 step = step.repeat_interleave(rows, dim=0)[: len(matrix)]
-            scale = short(step if scale is None else step * scale)
+            scale = round_to_fp16(step if scale is None else step * scale)
         grid = PackedWeight(
             shape=tuple(matrix.shape),
             bits=self.bits,
-            table=table if self.int8_table else short(table, floor=largest / 32),
+            table=table if self.int8_table else round_to_fp16(table, floor=largest / 32),
             table_rows=rows if len(table) > 1 else None,
             scale=scale,
         )

@@ -9,10 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runner.compression.layers import Layer
-from runner.compression.methods import Evidence, Need, Pruner
-from runner.errors import UserError
-from runner.schema import Positive, Range
+from runner.plugin_api import CalibrationStats, Layer, Need, Positive, Pruner, Range, UserError
 
 from . import compensation
 
@@ -113,7 +110,7 @@ class Prune(Pruner):
         return keep[: layer.rows, : layer.columns]
 
     def prune(
-        self, matrix: Tensor, sparsity: float, layer: Layer, evidence: Evidence
+        self, matrix: Tensor, sparsity: float, layer: Layer, evidence: CalibrationStats
     ) -> tuple[Tensor, Tensor]:
         if self.algorithm == "sparsegpt" and evidence.hessian is not None:
             if "sparsegpt" not in evidence.memo:

@@ -8,12 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.compression.layers import Layer
-from runner.compression.methods import Codec, Evidence, Need, State
-from runner.compression.packed import PackedWeight, per_column, short, straight_through
-from runner.compression.transforms import InputTransform
-from runner.errors import UserError
-from runner.schema import Positive, Range
+from runner.plugin_api import (
+    CalibrationStats,
+    Codec,
+    InputTransform,
+    Layer,
+    Need,
+    PackedWeight,
+    Positive,
+    Range,
+    State,
+    UserError,
+    per_column,
+    round_to_fp16,
+    straight_through,
+)
 
 from . import compensation
 from .observers import MOMENTUM, DynamicInput, RangeRule, StaticInput
@@ -109,7 +118,7 @@ class Quantize(Codec):
             state["searched"] = torch.zeros((), dtype=torch.int64)
         return state
 
-    def fit(self, matrix: Tensor, state: State, evidence: Evidence) -> Tensor:
+    def fit(self, matrix: Tensor, state: State, evidence: CalibrationStats) -> Tensor:
         self._observe(matrix, state, 1.0)
         if self.algorithm == "gptq" and evidence.hessian is not None:
             return self._gptq(matrix, state, evidence.hessian, evidence.memo)
@@ -157,7 +166,7 @@ class Quantize(Codec):
         """Scale and zero point for a range that includes zero."""
         top = 2**self.bits - 1
         scale = torch.maximum(-low, high) / (top // 2) if self.symmetric else (high - low) / top
-        scale = short(scale.masked_fill(scale < torch.finfo(torch.float32).tiny, 2**-14))
+        scale = round_to_fp16(scale.masked_fill(scale < torch.finfo(torch.float32).tiny, 2**-14))
         if self.symmetric:
             return scale, scale.new_full((1, 1), top // 2 + 1)
         return scale, (-low / scale).round().clamp(0, top)
@@ -166,7 +175,7 @@ class Quantize(Codec):
         scale, zero_point = self._grid(state["low"].float(), state["high"].float())
         if self.learn_scale:
             gain = state["log_gain"].float().exp()
-            scale = straight_through(scale * gain, short(scale * gain.detach()))
+            scale = straight_through(scale * gain, round_to_fp16(scale * gain.detach()))
         return scale, zero_point
 
     def _observe(self, matrix: Tensor, state: State, momentum: float) -> None:

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from runner.errors import UserError
-from runner.schema import Positive, structure
+from runner.plugin_api import Positive, UserError, structure
 
 
 def size(value: int, key: str) -> int:

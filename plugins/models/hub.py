@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from runner.errors import UserError, require
+from runner.plugin_api import UserError, require
 
 
 @contextmanager

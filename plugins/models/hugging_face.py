@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.errors import UserError
+from runner.plugin_api import UserError
 
 from .arguments import size, sizes
 from .hub import from_pretrained

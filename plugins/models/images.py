@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from runner.errors import UserError
+from runner.plugin_api import UserError
 
 # Small images keep a map of this side at least, and large ones are averaged down to about it,
 # so the first linear layer has a similar size whatever the image.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from runner.errors import UserError
+from runner.plugin_api import UserError
 
 from .arguments import size, sizes
 

@@ -1,1 +1,5 @@
-"""Rules, plans, weight stacks, the packed file and runtime modes. No Hydra or Lightning."""
+"""Compressing a model, saving it and running it. This needs torch, but no Hydra or Lightning."""
+
+from runner.compression import old_names
+
+old_names.install()

@@ -10,15 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
-from ..errors import UserError
-from ..progress import track
-from .attach import Attached
-from .inputs import Inputs, arguments, main_output
-from .methods import Evidence
-from .packed import to_matrix
-from .shadow import input_keyword, transform_of
+from runner.compression.attached.shadow import input_keyword, transform_of
+from runner.compression.attached.weights import AttachedWeight
+from runner.compression.methods import CalibrationStats
+from runner.compression.tensor.calls import (
+    Inputs,
+    arguments,
+    main_output,
+    map_tensors,
+)
+from runner.compression.tensor.packed import to_matrix
+from runner.console.progress import track
+from runner.errors import UserError
 
 Loss = Callable[[Any], Tensor]
 _PATCH_VALUES = 2**22
@@ -28,7 +32,7 @@ class _SeenEnoughError(Exception):
     """Ends a forward pass once the layers that are being measured have run."""
 
 
-class Calibration:
+class Calibrator:
     """Passes over the batches. The first runs the whole model; later ones stop early."""
 
     def __init__(self, model: nn.Module, batches: Iterable[Inputs], loss: Loss | None) -> None:
@@ -36,12 +40,12 @@ class Calibration:
             raise UserError("calibration: this is one batch. Pass an iterable of them: [batch].")
         self._model, self._batches, self._loss = model, batches, loss
         self.repeatable = not isinstance(batches, Iterator)
-        self._hessians: dict[Attached, Tensor] = {}
-        self._sensitivities: dict[Attached, Tensor] = {}
-        self._calls: dict[Attached, int] = {}
-        self._most_calls: dict[Attached, int] = {}
+        self._hessians: dict[AttachedWeight, Tensor] = {}
+        self._sensitivities: dict[AttachedWeight, Tensor] = {}
+        self._calls: dict[AttachedWeight, int] = {}
+        self._most_calls: dict[AttachedWeight, int] = {}
 
-    def survey(self, weights: Sequence[Attached], wave: Sequence[Attached]) -> None:
+    def survey(self, weights: Sequence[AttachedWeight], wave: Sequence[AttachedWeight]) -> None:
         """On the float model: all input ranges and sensitivities, and the Hessians of `wave`."""
         sensitive = [weight for weight in weights if "sensitivity" in weight.stack.needs()]
         generator = torch.Generator().manual_seed(0)
@@ -55,10 +59,10 @@ class Calibration:
                 for weight, calls in self._calls.items():
                     self._most_calls[weight] = max(calls, self._most_calls.get(weight, 0))
 
-    def measure(self, wave: Sequence[Attached]) -> None:
+    def measure(self, wave: Sequence[AttachedWeight]) -> None:
         """The Hessians of a later wave, on inputs that the waves before it have changed."""
 
-        def look(weight: Attached, module: nn.Module, x: Tensor) -> None:
+        def look(weight: AttachedWeight, module: nn.Module, x: Tensor) -> None:
             self._add_hessian(weight, module, x)
             if all(self._calls.get(w, 0) >= self._most_calls.get(w, 0) for w in wave):
                 raise _SeenEnoughError
@@ -68,8 +72,10 @@ class Calibration:
                 with suppress(_SeenEnoughError):
                     self._call(batch)
 
-    def take(self, weight: Attached) -> Evidence:
-        return Evidence(self._hessians.pop(weight, None), self._sensitivities.pop(weight, None))
+    def take(self, weight: AttachedWeight) -> CalibrationStats:
+        return CalibrationStats(
+            self._hessians.pop(weight, None), self._sensitivities.pop(weight, None)
+        )
 
     def _each_batch(self, description: str) -> Iterator[Inputs]:
         device = next(self._model.parameters()).device
@@ -80,7 +86,7 @@ class Calibration:
             if isinstance(batch, np.ndarray):
                 raise UserError("calibration: a batch is a numpy array. Use torch.from_numpy.")
             batch = dict(batch) if isinstance(batch, Mapping) else batch
-            yield tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
+            yield map_tensors(lambda tensor: tensor.to(device), batch)
         if not count:
             raise UserError("calibration: there are no batches in it. Pass at least one.")
 
@@ -102,9 +108,13 @@ class Calibration:
 
     @contextmanager
     def _watching(
-        self, weights: Sequence[Attached], look: Callable[[Attached, nn.Module, Tensor], None]
+        self,
+        weights: Sequence[AttachedWeight],
+        look: Callable[[AttachedWeight, nn.Module, Tensor], None],
     ) -> Iterator[None]:
-        def hook(weight: Attached, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        def hook(
+            weight: AttachedWeight, name: str, module: nn.Module, args: Any, kwargs: Any
+        ) -> None:
             x = (args[0] if args else kwargs[input_keyword(kwargs)]).detach()
             x = torch.cat(x.unbind()) if x.is_nested else x
             self._calls[weight] = self._calls.get(weight, 0) + 1
@@ -132,14 +142,14 @@ class Calibration:
             yield
 
     def _survey_input(
-        self, wave: Sequence[Attached], weight: Attached, module: nn.Module, x: Tensor
+        self, wave: Sequence[AttachedWeight], weight: AttachedWeight, module: nn.Module, x: Tensor
     ) -> None:
         if transform := transform_of(module):
             transform.observe(x)
         if weight in wave:
             self._add_hessian(weight, module, x)
 
-    def _add_hessian(self, weight: Attached, module: nn.Module, x: Tensor) -> None:
+    def _add_hessian(self, weight: AttachedWeight, module: nn.Module, x: Tensor) -> None:
         columns = weight.stack.layer.columns
         if weight not in self._hessians:
             shape = (getattr(module, "groups", 1), columns, columns)
@@ -152,7 +162,7 @@ class Calibration:
             self._hessians[weight].baddbmm_(piece.mT, piece)
 
     def _add_sensitivities(
-        self, weights: Sequence[Attached], outputs: Any, generator: torch.Generator
+        self, weights: Sequence[AttachedWeight], outputs: Any, generator: torch.Generator
     ) -> None:
         if self._loss:
             loss = self._loss(outputs)
@@ -170,7 +180,7 @@ class Calibration:
 
 
 @contextmanager
-def _gradients(weights: Sequence[Attached]) -> Iterator[None]:
+def _gradients(weights: Sequence[AttachedWeight]) -> Iterator[None]:
     """Let gradients reach these weights, even if the user froze them."""
     if weights and torch.is_inference_mode_enabled():
         raise UserError(

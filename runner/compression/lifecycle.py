@@ -4,22 +4,29 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+import attrs
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..errors import UserError, refuse
-from .attach import Attached, attach, attached, detach, freeze
-from .calibration import Calibration, Loss
-from .config import OptimizationConfig
-from .convert import apply_current_mode
-from .inputs import Inputs
-from .methods import Evidence
-from .plan import make_plan
-from .shadow import uncompiled
-from .stack import due_sparsities
-
-__all__ = ["attach", "calibrate", "compress", "finalize", "set_step"]
+from runner.compression.attached.report import ModuleStatus, set_status
+from runner.compression.attached.shadow import (
+    latent,
+    set_stack,
+    set_transform,
+    stacks_of,
+    uncompiled,
+    unshadow,
+)
+from runner.compression.attached.stack import Stack, due_sparsities
+from runner.compression.attached.weights import AttachedWeight, attached, freeze
+from runner.compression.calibration import Calibrator, Loss
+from runner.compression.methods import CalibrationStats
+from runner.compression.recipe.config import OptimizationConfig
+from runner.compression.recipe.plan import Plan, make_plan
+from runner.compression.runtime.convert import apply_current_mode, reset
+from runner.compression.tensor.calls import Inputs
+from runner.errors import UserError, refuse
 
 M = TypeVar("M", bound=nn.Module)
 log = logging.getLogger(__name__)
@@ -77,6 +84,44 @@ def _compress(
     apply_current_mode(model)
 
 
+def attach(model: nn.Module, plan: Plan) -> None:
+    """Add the plan's stacks. The model computes as before until it is calibrated."""
+    for row in plan.modules:
+        verdict = ModuleStatus(
+            rule=row.rule, methods=row.methods, skipped=row.skipped, note=row.note
+        )
+        set_status(model.get_submodule(row.name), verdict)
+    for target in plan.targets:
+        first = target.sites[0]
+        device = latent(model.get_submodule(first.module), first.parameter).device
+        stack = Stack(first.layer, target.pruner, target.codec).to(device)
+        for site in target.sites:
+            module = model.get_submodule(site.module)
+            set_stack(module, site.parameter, stack)
+            transform = target.codec and target.codec.input_transform()
+            if transform and not site.layer.hidden_input:
+                if site.layer.kind != "convolution":
+                    transform.fixed = attrs.evolve(transform.fixed, pad_value=0.0)
+                set_transform(module, transform.to(device))
+                stack.transforms.append(transform)
+
+
+def detach(model: nn.Module) -> None:
+    """Leave plain modules that hold the weights as they read now, with no input transforms."""
+    reset(model)
+    done: set[nn.Module] = set()
+    for module in list(model.modules()):
+        for name, stack in stacks_of(module).items():
+            if stack not in done:
+                done.add(stack)
+                parameter = latent(module, name)
+                with torch.no_grad():
+                    parameter.data.copy_(stack.eval().weight(parameter))
+        if stacks_of(module):
+            unshadow(module)
+        set_status(module, None)
+
+
 def calibrate(
     model: nn.Module,
     batches: Iterable[Inputs] | None,
@@ -89,7 +134,7 @@ def calibrate(
     _refuse_non_finite(weights)
     progress = 0.0 if training else 1.0
     sparsities = due_sparsities([(w.stack, w.parameter) for w in weights], progress)
-    calibration = None if batches is None else Calibration(model, batches, loss)
+    calibration = None if batches is None else Calibrator(model, batches, loss)
     waves = _waves(weights, split=calibration is not None and calibration.repeatable)
     if calibration and any(w.stack.needs() or w.stack.transforms for w in weights):
         calibration.survey(weights, [w for w in waves[0] if "hessian" in w.stack.needs()])
@@ -97,7 +142,7 @@ def calibrate(
         if calibration and number:
             calibration.measure(wave)
         for weight in wave:
-            evidence = calibration.take(weight) if calibration else Evidence()
+            evidence = calibration.take(weight) if calibration else CalibrationStats()
             for need in sorted(weight.stack.needs() - {"inputs"}):
                 if getattr(evidence, need) is None:
                     weight.note(f"fitted from its weights alone: calibration gave it no {need}")
@@ -109,9 +154,9 @@ def calibrate(
                     freeze(weight)
 
 
-def _waves(weights: list[Attached], *, split: bool) -> list[list[Attached]]:
+def _waves(weights: list[AttachedWeight], *, split: bool) -> list[list[AttachedWeight]]:
     """The first wave also has all weights that need no Hessian."""
-    waves: list[list[Attached]] = [[w for w in weights if "hessian" not in w.stack.needs()]]
+    waves: list[list[AttachedWeight]] = [[w for w in weights if "hessian" not in w.stack.needs()]]
     held = 0
     for weight in weights:
         if "hessian" in weight.stack.needs():
@@ -124,7 +169,7 @@ def _waves(weights: list[Attached], *, split: bool) -> list[list[Attached]]:
     return waves
 
 
-def _refuse_non_finite(weights: list[Attached]) -> None:
+def _refuse_non_finite(weights: list[AttachedWeight]) -> None:
     refuse(
         f'"{name}.{parameter}" holds NaN or infinity, so it can\'t be compressed.'
         for weight in weights
@@ -155,14 +200,14 @@ def finalize(model: nn.Module) -> None:
         freeze(weight)
 
 
-def _fitted(model: nn.Module) -> list[Attached]:
+def _fitted(model: nn.Module) -> list[AttachedWeight]:
     weights = attached(model)
     if not all(weight.stack.fitted for weight in weights):
         calibrate(model, None, training=True)
     return weights
 
 
-def _advance(weights: list[Attached], progress: float, *, last: bool) -> None:
+def _advance(weights: list[AttachedWeight], progress: float, *, last: bool) -> None:
     sparsities = due_sparsities([(w.stack, w.parameter) for w in weights], progress)
     for weight in weights:
         with torch.autocast(weight.parameter.device.type, enabled=False):
@@ -170,7 +215,7 @@ def _advance(weights: list[Attached], progress: float, *, last: bool) -> None:
             weight.stack.advance(weight.parameter, progress, sparsity, last=last)
 
 
-def _batch_norm_frozen(weights: list[Attached]) -> bool:
+def _batch_norm_frozen(weights: list[AttachedWeight]) -> bool:
     stacks = [weight.stack for weight in weights]
     return any(stack.codec and stack.codec.freezes_batch_norm(stack.progress) for stack in stacks)
 

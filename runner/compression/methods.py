@@ -11,15 +11,15 @@ from typing import Any, Literal, Self
 import attrs
 from torch import Tensor, nn
 
-from .layers import Layer
-from .packed import PackedWeight, straight_through
-from .transforms import InputTransform
+from runner.compression.tensor.activations import InputTransform
+from runner.compression.tensor.layers import Layer
+from runner.compression.tensor.packed import PackedWeight, straight_through
 
 Need = Literal["hessian", "sensitivity", "inputs"]
 
 
 @attrs.frozen(eq=False)
-class Evidence:
+class CalibrationStats:
     """What calibration measured for one weight: None unless a method needs it and it was seen.
 
     Attributes:
@@ -81,7 +81,7 @@ class Pruner(Method, ABC):
         """Bool [rows, columns], with at least the fraction `sparsity` false."""
 
     def prune(
-        self, matrix: Tensor, sparsity: float, layer: Layer, evidence: Evidence
+        self, matrix: Tensor, sparsity: float, layer: Layer, evidence: CalibrationStats
     ) -> tuple[Tensor, Tensor]:
         """The matrix, perhaps adjusted to make up for what is pruned, and its mask."""
         return matrix, self.mask(matrix, sparsity, layer)
@@ -110,7 +110,7 @@ class Codec(Method, ABC):
         """The tensors of `state`, in their final shapes. A `Parameter` among them is trained."""
         return {}
 
-    def fit(self, matrix: Tensor, state: State, evidence: Evidence) -> Tensor:
+    def fit(self, matrix: Tensor, state: State, evidence: CalibrationStats) -> Tensor:
         """Fill `state` from scratch. Return the matrix, perhaps adjusted to encode better."""
         return matrix
 
@@ -135,3 +135,7 @@ class Codec(Method, ABC):
     def side_bytes(self, layer: Layer) -> int:
         """The predicted bytes of scales, zero points and tables."""
         return 0
+
+
+# The name under which the first release documented it.
+Evidence = CalibrationStats

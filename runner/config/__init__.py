@@ -1,1 +1,1 @@
-"""Composing, checking and fingerprinting the config. Nothing here imports Lightning."""
+"""The config's keys and types, and turning a `_target_` into an object."""

@@ -8,8 +8,8 @@ from attrs import field, frozen
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..errors import UserError, refuse
-from ..schema import Count, Positive, Range, structure
+from runner.errors import UserError, refuse
+from runner.parsing.schema import Count, Positive, Range, structure
 
 # A config node that is instantiated: `_target_` and its arguments.
 Node = dict[str, Any]
@@ -22,7 +22,7 @@ ENDLESS = 10**9
 
 
 @frozen
-class Resume:
+class ResumeSettings:
     load: str | None = None
     load_epoch: Count | None = 0
     start_epoch: Positive | Literal["auto"] = "auto"
@@ -41,7 +41,7 @@ class Resume:
 
 
 @frozen
-class Checkpointing:
+class CheckpointSettings:
     every_n_steps: Positive | None = None
     every_seconds: Annotated[float, Range(above=0)] = 15.0
     keep_last: Positive = 2
@@ -50,7 +50,7 @@ class Checkpointing:
 
 
 @frozen
-class Objective:
+class ObjectiveSettings:
     loss: Node | None = None
     metrics: dict[str, Node] = field(factory=dict)
     score: str | None = None
@@ -66,24 +66,24 @@ class PretrainStage:
 
 
 @frozen
-class Calibration:
+class CalibrationSettings:
     batches: Positive = 16
 
 
 @frozen
-class Runtime:
+class RuntimeSettings:
     mode: str = "inference_auto"
 
 
 @frozen
-class Benchmark:
+class BenchmarkSettings:
     batch_size: Positive = 1
     threads: Positive = 1
     tolerance: Annotated[float, Range(0)] = 0.01
 
 
 @frozen
-class Predict:
+class PredictSettings:
     input: str | None = None
     output: str | None = None
 
@@ -123,14 +123,14 @@ class Settings:
     observers: tuple[str, ...] = ()
     optimization: Node = field(factory=dict)
     exporter: Node = field(factory=dict)
-    objective: Objective = Objective()
+    objective: ObjectiveSettings = ObjectiveSettings()
     pretrain: tuple[PretrainStage, ...] = ()
-    resume: Resume = Resume()
-    checkpoint: Checkpointing = Checkpointing()
-    calibration: Calibration = Calibration()
-    runtime: Runtime = Runtime()
-    benchmark: Benchmark = Benchmark()
-    predict: Predict = Predict()
+    resume: ResumeSettings = ResumeSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    calibration: CalibrationSettings = CalibrationSettings()
+    runtime: RuntimeSettings = RuntimeSettings()
+    benchmark: BenchmarkSettings = BenchmarkSettings()
+    predict: PredictSettings = PredictSettings()
 
     @property
     def max_epochs(self) -> int:

@@ -10,9 +10,9 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object
 from hydra.utils import instantiate as hydra_instantiate
 
-from ..errors import UserError, refuse, suggest
-from .old_lightning import as_new_lightning
-from .settings import Node
+from runner.config.lightning_alias import as_new_lightning
+from runner.config.settings import Node
+from runner.errors import UserError, refuse, suggest
 
 
 def import_plugins(modules: tuple[str, ...] | list[str]) -> None:

@@ -1,1 +1,1 @@
-"""Work across runs: shared baselines, sweeps, reports and the recipe search."""
+"""Running many jobs, each in a process of its own."""

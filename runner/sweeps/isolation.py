@@ -9,7 +9,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
-from .. import signals
+from runner.system import signals
 
 T = TypeVar("T")
 

@@ -15,12 +15,12 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from ..config import fingerprint as fp
-from ..config.compose import PRIMARY
-from ..config.settings import check, resolved
-from ..errors import UserError
-from ..rundir import RunDirectory, directory_for
-from ..tasks import execute, finished_result, record_failure
+from runner.config.settings import check, resolved
+from runner.errors import UserError
+from runner.hydra_app.compose import PRIMARY
+from runner.pipeline.tasks import execute, finished_result, record_failure
+from runner.runs import fingerprint as fp
+from runner.runs.directory import RunDirectory, directory_for
 
 _OF_THE_SWEEP = re.compile(r"[+~]*hydra[./](launcher|sweeper|sweep|mode)\b")
 ONE_DIRECTORY = "run: it names one directory, so it can't serve a sweep. Set output_root instead."

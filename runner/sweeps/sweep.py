@@ -11,12 +11,12 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from ..errors import UserError
-from ..progress import track
-from . import table
-from .composing import BatchLoader
-from .jobs import Job, Task, prepare
-from .report import write_report
+from runner.console.progress import track
+from runner.errors import UserError
+from runner.hydra_app.batch_loader import BatchLoader
+from runner.report import sweep_table
+from runner.report.write import write_report
+from runner.sweeps.jobs import Job, Task, prepare
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Sweep:
         roots = dict.fromkeys(job.root for job in self.jobs if job.trains)
         runs = {root / run.folder: run for root in roots for run in write_report(root)}
         shared = set.intersection(*(set(job.overrides) for job in self.jobs)) if self.jobs else ()
-        table.show_runs(
+        sweep_table.show_runs(
             [
                 (
                     " ".join(o for o in job.overrides if o not in shared) or job.directory.name,
@@ -78,14 +78,14 @@ class Sweep:
             ]
         )
         for root in roots:
-            table.show_files(root)
+            sweep_table.show_files(root)
         failed = [job for job in self.jobs if job.status == "failed"]
         if not failed:
             return 0
         count = f"{len(failed)} of {len(self.jobs)} jobs"
         print(f"\n{count} failed. The same command tries again.", file=sys.stderr)
         for job in failed:
-            table.show_failure(job.command, str(job.error), job.directory)
+            sweep_table.show_failure(job.command, str(job.error), job.directory)
         return 2 if all(isinstance(job.error, UserError) for job in failed) else 1
 
 

@@ -15,15 +15,20 @@ from hydra.core.utils import JobReturn, JobStatus, configure_log, run_job
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from ..config.settings import check, resolved
-from ..errors import UserError
-from ..rundir import RunDirectory, directory_for
-from .contention import at_work
-from .isolation import Died, isolated
-from .jobs import Task, prepare
+from runner.config.settings import check, resolved
+from runner.errors import UserError
+from runner.runs.contention import at_work
+from runner.runs.directory import RunDirectory, directory_for
+from runner.sweeps.isolation import Died, isolated
+from runner.sweeps.jobs import Task, prepare
 
 log = logging.getLogger(__name__)
-_SLOW_IMPORTS = ("runner.job", "runner.stages.measure", "runner.stages.optimize", "torch._dynamo")
+_SLOW_IMPORTS = (
+    "runner.pipeline.job",
+    "runner.pipeline.stages.measure",
+    "runner.pipeline.stages.optimize",
+    "torch._dynamo",
+)
 _LONGEST_ERROR = 4000
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..compression.inputs import Inputs, call, main_output
-from .own_module import replaced
-from .supervised import class_axis
+from runner.compression.tensor.calls import Inputs, call, main_output
+from runner.workload.lightning.hooks import replaced
+from runner.workload.logits import class_axis
 
 
 def distilled(

@@ -17,15 +17,16 @@ from typing import Any
 
 import torch
 
-from .. import signals
-from ..config.settings import Settings
-from ..config.targets import import_plugins
-from ..console import ConsoleHandler
-from ..durable import atomic_path
-from ..errors import UserError
-from ..workload import Workload
-from . import fit as fitting
-from .trainers import Trainers, contained
+from runner.config.settings import Settings
+from runner.config.targets import import_plugins
+from runner.console import ConsoleHandler
+from runner.errors import UserError
+from runner.system import signals
+from runner.system.atomic import atomic_path
+from runner.training import fit as fitting
+from runner.training.trainers import Trainers
+from runner.workload.lightning.quiet import isolate_lightning
+from runner.workload.workload import Workload
 
 _SECONDS_TO_FOLLOW = 5
 
@@ -119,7 +120,7 @@ def _serve(folder: Path, rank: int) -> None:
     torch.distributed.init_process_group(
         "nccl" if on_gpu else "gloo", (folder / "store").as_uri(), world_size=ranks, rank=rank
     )
-    with contained():
+    with isolate_lightning():
         fitting.run(Workload(settings), Trainers(settings, directory, objects), fit, rank, ranks)
     torch.distributed.destroy_process_group()
 

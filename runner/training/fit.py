@@ -12,23 +12,23 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule
 from torch import nn
 
-from .. import signals
-from ..batches import Batches, IndexedBatches
-from ..checkpoints import files
-from ..checkpoints.decision import Saved, Start
-from ..compression.config import OptimizationConfig
-from ..compression.lifecycle import attach, calibrate
-from ..compression.plan import make_plan
-from ..config.settings import ENDLESS, Node, Settings
-from ..errors import UserError
-from ..workload import Workload, restore
-from . import optimizers, position
-from .distillation import distilled
-from .optimization_callback import RecipeSteps
-from .own_module import in_trainer, join, replaced
-from .resumable import Course, Resumable
-from .scoring import Score, as_lightning
-from .trainers import Trainers
+from runner.compression.lifecycle import attach, calibrate
+from runner.compression.recipe.config import OptimizationConfig
+from runner.compression.recipe.plan import make_plan
+from runner.config.settings import ENDLESS, Node, Settings
+from runner.data.batches import Batches, IndexedBatches
+from runner.errors import UserError
+from runner.runs.checkpoints import files
+from runner.runs.checkpoints.decision import CheckpointInfo, StartPoint
+from runner.system import signals
+from runner.training import optimizers, position
+from runner.training.distillation import distilled
+from runner.training.optimization_callback import RecipeSteps
+from runner.training.resumable import Resumable, ScheduleProgress
+from runner.training.scoring import Score, as_lightning
+from runner.training.trainers import Trainers
+from runner.workload.lightning.hooks import in_trainer, join, replaced
+from runner.workload.workload import Workload, restore
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Fit:
     """
 
     stage: Literal["pretrain", "train", "finetune"]
-    start: Start
+    start: StartPoint
     last_epoch: int
     folder: Path
     score: Score
@@ -52,7 +52,7 @@ class Fit:
     pretrain: int = 0
     model: Node = attrs.field(factory=dict)
     recipe: Node | None = None
-    baseline: Saved | None = None
+    baseline: CheckpointInfo | None = None
 
 
 def batches_per_epoch(batches: Batches, trainer: Node) -> int:
@@ -65,7 +65,7 @@ def batches_per_epoch(batches: Batches, trainer: Node) -> int:
     return batches.count if limit is None else int(batches.count * limit)
 
 
-def recipe_model(workload: Workload, fit: Fit, checkpoint: Saved | None) -> nn.Module:
+def recipe_model(workload: Workload, fit: Fit, checkpoint: CheckpointInfo | None) -> nn.Module:
     """The model with the recipe attached: as a checkpoint has it, else ready to begin."""
     recipe = OptimizationConfig.from_dict(fit.recipe or {})
     model = workload.model(None if recipe.finetune.from_start else fit.baseline, {})
@@ -139,7 +139,7 @@ def run(workload: Workload, trainers: Trainers, fit: Fit, rank: int = 0, ranks: 
         folder=fit.folder,
         rules=settings.checkpoint,
         score=fit.score,
-        here=Saved(
+        here=CheckpointInfo(
             path=fit.folder,
             epoch=start.epoch,
             batch=start.batch,
@@ -179,17 +179,17 @@ def run(workload: Workload, trainers: Trainers, fit: Fit, rank: int = 0, ranks: 
         raise signals.Stopped(resumable.signal)
 
 
-def _course(content: Node | None, fit: Fit, remaining: int) -> tuple[Course, bool]:
+def _course(content: Node | None, fit: Fit, remaining: int) -> tuple[ScheduleProgress, bool]:
     """The schedule from here on, and whether it differs from the checkpoint's."""
     start = fit.start
     if content is None or start.checkpoint is None:
-        return Course(done=0, total=remaining, last_epoch=fit.last_epoch), False
-    old = Course(**content["course"]) if "course" in content else None
+        return ScheduleProgress(done=0, total=remaining, last_epoch=fit.last_epoch), False
+    old = ScheduleProgress(**content["course"]) if "course" in content else None
     natural = start.source == "own" and start.checkpoint.next == (start.epoch, start.batch)
     if old and natural and old.last_epoch == fit.last_epoch:
         return old, False
     done = old.done if old else start.checkpoint.step
-    return Course(done=done, total=done + remaining, last_epoch=fit.last_epoch), True
+    return ScheduleProgress(done=done, total=done + remaining, last_epoch=fit.last_epoch), True
 
 
 def _hooks(

@@ -9,8 +9,8 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger
 
-from ..durable import sync, write_text
-from ..text import spreadsheet_text
+from runner.console.text import escape_csv_cell
+from runner.system.atomic import sync, write_text
 
 _POSITION = ["step", "stage", "epoch"]
 
@@ -53,7 +53,7 @@ class CsvLogger(Logger):
         if self._row is not None:
             for name, value in metrics.items():
                 if name not in _POSITION:
-                    self._row[spreadsheet_text(name)] = float(value)
+                    self._row[escape_csv_cell(name)] = float(value)
 
     def cut(self, step: int) -> None:
         """Drop the rows after `step`, which are about to be logged again."""

@@ -13,14 +13,13 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveragi
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 
-from ..compression.attach import detach
-from ..compression.config import OptimizationConfig
-from ..compression.inputs import Inputs
-from ..compression.lifecycle import attach, calibrate, compress, finalize, set_step
-from ..compression.plan import make_plan
-from ..errors import UserError
-from .feed import find_feed
-from .own_module import layers_kept, replaced
+from runner.compression.lifecycle import attach, calibrate, compress, detach, finalize, set_step
+from runner.compression.recipe.config import OptimizationConfig
+from runner.compression.recipe.plan import make_plan
+from runner.compression.tensor.calls import Inputs
+from runner.errors import UserError
+from runner.workload.lightning.forward_discovery import find_route
+from runner.workload.lightning.hooks import layers_kept, replaced
 
 _CALIBRATION_BATCHES = 16
 
@@ -143,7 +142,7 @@ class OptimizationCallback(Callback):
         ]
         modes = {part: part.training for part in module.modules()}
         with torch.random.fork_rng():
-            feed = find_feed(module.eval(), batches[0], itemgetter(0))
+            feed = find_route(module.eval(), batches[0], itemgetter(0))
         inputs = [feed.inputs(module, batch, itemgetter(0)) for batch in batches]
         for part, mode in modes.items():
             part.training = mode

@@ -10,10 +10,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..compression.inputs import tensors
-from ..config.settings import ENDLESS, Node
-from ..config.targets import instantiate
-from ..errors import UserError
+from runner.compression.tensor.calls import tensors
+from runner.config.settings import ENDLESS, Node
+from runner.config.targets import instantiate
+from runner.errors import UserError
 
 _LENGTHS = ("total_steps", "T_max", "total_iters")
 

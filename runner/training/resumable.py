@@ -12,16 +12,16 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
-from .. import signals
-from ..batches import Batches, IndexedBatches, seed_everything, seed_from
-from ..checkpoints import files
-from ..checkpoints.decision import Saved
-from ..checkpoints.retention import expendable
-from ..config.settings import Checkpointing
-from ..errors import UserError
-from . import epoch_metrics, optimizers, position
-from .metrics_file import CsvLogger
-from .scoring import Score
+from runner.config.settings import CheckpointSettings
+from runner.data.batches import Batches, IndexedBatches, seed_everything, seed_from
+from runner.errors import UserError
+from runner.runs.checkpoints import files
+from runner.runs.checkpoints.decision import CheckpointInfo
+from runner.runs.checkpoints.retention import expendable
+from runner.system import signals
+from runner.training import epoch_metrics, optimizers, position
+from runner.training.metrics_file import CsvLogger
+from runner.training.scoring import Score
 
 log = logging.getLogger(__name__)
 _OURS = "network."
@@ -35,7 +35,7 @@ class NotFinite(ArithmeticError):
 
 
 @attrs.define(kw_only=True)
-class Course:
+class ScheduleProgress:
     """How far an optimizer is on its schedule, in steps, and the last epoch that this assumes."""
 
     done: int
@@ -60,14 +60,14 @@ class Resumable(Callback):
     batches: Batches
     stage: str
     folder: Path
-    rules: Checkpointing
+    rules: CheckpointSettings
     score: Score
-    here: Saved
-    course: Course
+    here: CheckpointInfo
+    course: ScheduleProgress
     content: dict[str, Any] | None
     replay: bool
     signal: int = attrs.field(init=False, default=0)
-    _on_disk: list[Saved] = attrs.field(init=False, factory=list)
+    _on_disk: list[CheckpointInfo] = attrs.field(init=False, factory=list)
     _csv: CsvLogger | None = attrs.field(init=False, default=None)
     _losses: list[tuple[int, Tensor]] = attrs.field(init=False, factory=list)
     _earlier: dict[str, Any] | None = attrs.field(init=False, default=None)

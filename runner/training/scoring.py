@@ -9,12 +9,12 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
-from ..batches import Batches, Head
-from ..errors import UserError, suggest
-from ..workload import Workload
-from .own_module import in_trainer, join
-from .supervised import SCORES, Supervised
-from .trainers import throwaway
+from runner.data.batches import Batches, FirstBatches
+from runner.errors import UserError, suggest
+from runner.training.supervised import SCORES, Supervised
+from runner.workload.lightning.hooks import in_trainer, join
+from runner.workload.lightning.quiet import probe_trainer
+from runner.workload.workload import Workload
 
 _HIGHER = re.compile(r"acc|f1|auc|auroc|r2|iou|dice|precision|recall|psnr|ssim|bleu", re.I)
 _LOWER = re.compile(r"loss|err|mse|mae|nll|perplexity|ppl", re.I)
@@ -53,7 +53,11 @@ def as_lightning(model: nn.Module, workload: Workload) -> LightningModule:
 
 
 def evaluate(
-    trainer: Trainer, module: LightningModule, batches: Batches | Head, loop: str, datamodule: Any
+    trainer: Trainer,
+    module: LightningModule,
+    batches: Batches | FirstBatches,
+    loop: str,
+    datamodule: Any,
 ) -> dict[str, float]:
     join(trainer, datamodule)
     with in_trainer(module):
@@ -94,10 +98,10 @@ def find_score(model: nn.Module, workload: Workload) -> Score:
 
 
 def _probe(module: LightningModule, workload: Workload, loop: str) -> dict[str, float]:
-    batch = Head([workload.first_batch], 1)
+    batch = FirstBatches([workload.first_batch], 1)
     try:
         with torch.random.fork_rng(devices=[]):
-            return evaluate(throwaway(), module, batch, loop, workload.data.module)
+            return evaluate(probe_trainer(), module, batch, loop, workload.data.module)
     except UserError:
         raise
     except Exception as error:

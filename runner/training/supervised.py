@@ -1,7 +1,6 @@
 """The steps, loss and score for a plain `nn.Module`."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +8,11 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..compression.inputs import Inputs, call, main_output, tensors
-from ..config.targets import instantiate
-from ..errors import UserError
-from ..workload import Workload
+from runner.compression.tensor.calls import Inputs, call, main_output, tensors
+from runner.config.targets import instantiate
+from runner.errors import UserError
+from runner.workload.logits import as_logits, warn_of_probabilities
+from runner.workload.workload import Workload
 
 # The score of each kind of data, and which way is better.
 SCORES = {
@@ -21,27 +21,6 @@ SCORES = {
     "language_model": ("perplexity", "min"),
 }
 IGNORED = -100
-
-
-def class_axis(logits: Tensor) -> int:
-    """Without targets to go by: sequences have their classes last, and images second."""
-    return -1 if logits.ndim <= 3 else 1
-
-
-def warn_of_probabilities(outputs: Tensor) -> None:
-    """Read as a logit, the output of a sigmoid would make every answer class 1."""
-    if outputs.numel() == len(outputs) >= 16 and ((outputs >= 0) & (outputs <= 1)).all():
-        warnings.warn(
-            "The model's outputs all lie in [0, 1], but are read as logits. If it ends in a "
-            "sigmoid, set objective.outputs=probabilities.",
-            stacklevel=1,
-        )
-
-
-def as_logits(probabilities: Tensor) -> Tensor:
-    if probabilities.ndim == 1 or probabilities.shape[1:] == (1,):
-        return probabilities.logit(1e-7)
-    return probabilities.clamp_min(1e-12).log()
 
 
 def _class_axis_first(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

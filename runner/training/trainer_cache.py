@@ -4,7 +4,7 @@ import inspect
 import logging
 from typing import Any
 
-from ..errors import refuse, suggest
+from runner.errors import refuse, suggest
 
 log = logging.getLogger(__name__)
 

@@ -1,13 +1,10 @@
 """The Trainer of a run: reused while the argument cache allows it, else rebuilt."""
 
 import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, Trainer
@@ -18,25 +15,17 @@ from lightning.pytorch.callbacks import (
     WeightAveraging,
 )
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.loggers.logger import DummyLogger
 
-from ..config.settings import PYTHON_OBJECT, RUN_DIRECTORY, Settings, substituted
-from ..config.targets import instantiate
-from ..console import FILE_ONLY
-from ..errors import UserError
-from .metrics_file import CsvLogger
-from .trainer_cache import TrainerArgumentsCache
+from runner.config.settings import PYTHON_OBJECT, RUN_DIRECTORY, Settings, substituted
+from runner.config.targets import instantiate
+from runner.console import FILE_ONLY
+from runner.errors import UserError
+from runner.training.metrics_file import CsvLogger
+from runner.training.trainer_cache import TrainerArgumentsCache
+from runner.workload.lightning.quiet import TRAINER_DEFAULTS
 
 log = logging.getLogger(__name__)
 
-_DEFAULTS = {
-    "num_sanity_val_steps": 0,
-    "enable_model_summary": False,
-    # Tensors made in inference mode could not be fine-tuned or exported afterwards.
-    "inference_mode": False,
-    # Our loaders split the batches among the processes themselves.
-    "use_distributed_sampler": False,
-}
 _STRATEGIES = ("auto", "ddp", "ddp_spawn", "ddp_find_unused_parameters_true")
 
 
@@ -58,7 +47,11 @@ class Trainers:
         given = {key: _built(value, f"trainer.{key}") for key, value in trainer.items()}
         given = {key: value for key, value in {**given, **objects}.items() if value is not None}
         self._cache.changes(**given)
-        self._configured = {**_DEFAULTS, "default_root_dir": str(directory / "lightning"), **given}
+        self._configured = {
+            **TRAINER_DEFAULTS,
+            "default_root_dir": str(directory / "lightning"),
+            **given,
+        }
         if given.get("reload_dataloaders_every_n_epochs"):
             raise UserError(
                 "trainer.reload_dataloaders_every_n_epochs: a run reads its loaders once, so "
@@ -187,50 +180,3 @@ def _built(value: Any, path: str) -> Any:
 
 def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-
-def throwaway() -> Trainer:
-    """A silent Trainer, for asking a LightningModule questions before the run's own exists."""
-    return Trainer(
-        accelerator="cpu",
-        logger=DummyLogger(),
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        plugins=[LightningEnvironment()],
-        **_DEFAULTS,  # type: ignore[arg-type]
-    )
-
-
-@contextmanager
-def contained() -> Iterator[None]:
-    """Keep Lightning's advice off the console, and its global switches from outliving a job."""
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    benchmark = torch.backends.cudnn.benchmark
-    names = ("lightning.pytorch", "lightning.fabric")
-    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
-    for logger in levels:
-        logger.setLevel(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            for advice in (
-                ".*is smaller than the logging interval",
-                ".*LeafSpec",
-                ".*`IterableDataset` has `__len__` defined",
-                ".*`srun` command is available",
-                ".*PU available but not used",
-                ".*module.s. in eval mode",
-                ".*have no `val_dataloader`",
-                ".*when logging on epoch level in distributed setting",
-                ".*but have no logger configured",
-                ".*Trying to infer the `batch_size`",
-                ".*is not supported by the model summary",
-            ):
-                warnings.filterwarnings("ignore", advice)
-            yield
-    finally:
-        if torch.are_deterministic_algorithms_enabled() != deterministic:
-            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
-        torch.backends.cudnn.benchmark = benchmark
-        for logger, level in levels.items():
-            logger.setLevel(level)

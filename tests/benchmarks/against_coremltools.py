@@ -19,8 +19,8 @@ import torch
 from torch.nn import functional
 
 import runner
-from runner.compression.file import float_bytes
-from runner.readers.weights import load_weights
+from runner.compression.format.file import float_bytes
+from runner.workload.weights import load_weights
 from runner_plugins.data.fashion_mnist import FashionMNIST
 from runner_plugins.models.cnn import CNN
 

@@ -18,12 +18,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import runner
-from runner.stages.train import train
-from runner.sweeps.search.record import drop_of
-from runner.sweeps.search.store import Store
-from runner.sweeps.search.trials import Trials
-from runner.sweeps.search.units import find_units, label
-from runner.training.trainers import contained
+from runner.pipeline.stages.train import train
+from runner.pipeline.stages.trials import Trials
+from runner.search.cache import MeasurementCache
+from runner.search.record import drop_of
+from runner.search.units import find_units, label
+from runner.workload.lightning.quiet import isolate_lightning
 
 
 @dataclass
@@ -72,7 +72,7 @@ def peak_of(work):
 def best_uniform(context, checkpoint, record, hopeless):
     """Its bytes and rule, and how many were built."""
     model = context.workload.model(checkpoint, {})
-    units, store = find_units(model), Store.of(context.settings, model)
+    units, store = find_units(model), MeasurementCache.of(context.settings, model)
     del model
     ranked = []
     for rule in context.search.rules:
@@ -154,7 +154,7 @@ def main():
         + "|---" * 11
         + "|"
     )
-    with tempfile.TemporaryDirectory() as scratch, contained():
+    with tempfile.TemporaryDirectory() as scratch, isolate_lightning():
         for name in options.cases:
             cells = row(name, CASES[name], options.output_root or scratch)
             print("| " + " | ".join(cells) + " |", flush=True)

@@ -19,7 +19,7 @@ import torch
 from torch.nn import functional
 
 import runner
-from runner.compression.file import float_bytes
+from runner.compression.format.file import float_bytes
 from runner_plugins.data.text import Text
 from runner_plugins.models.hugging_face import causal_lm
 
@@ -45,7 +45,8 @@ def compress(config, batches, path):
     """Seconds to compress, and the peak memory above the imports, model and saving included."""
     from transformers import GPT2LMHeadModel  # noqa: F401
 
-    from runner.compression import file, lifecycle
+    from runner.compression import lifecycle
+    from runner.compression.format import file
 
     imports = peak_bytes()
     model = causal_lm(NAME)

@@ -17,9 +17,9 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 import runner
-from runner.compression.attach import compressed_weights
+from runner.compression.attached.weights import compressed_weights
 from runner_plugins.kernels import native
-from tests.kernels.memory import held_bytes
+from tests.plugins.kernels.memory import held_bytes
 
 WIDTH = 4096
 BINARY = {"binarize": {"inputs": "sign"}}

@@ -16,14 +16,14 @@ import torch
 from torch import nn
 
 import runner
-from runner.compression.convert import kernel_report
+from runner.compression.runtime.convert import kernel_report
 from runner_plugins.exporters.onnx import OnnxExporter
 from runner_plugins.kernels import native
 from runner_plugins.models.binary_cnn import binary_cnn
 from runner_plugins.models.cnn import CNN
 from runner_plugins.models.mlp import MLP
 from tests.benchmarks.kernel_layers import BINARY, INT4, INT8, SPARSE, best_ms, session
-from tests.kernels.memory import held_bytes
+from tests.plugins.kernels.memory import held_bytes
 
 IMAGE = (1, 28, 28)
 BINARY_CNN = {"global_config": BINARY, "module_name_configs": {"conv1": None, "head": None}}

@@ -17,8 +17,8 @@ from onnxruntime import quantization
 from sklearn.datasets import load_sample_images
 from torch.nn import functional
 
-from runner.compression.config import OptimizationConfig
 from runner.compression.lifecycle import compress
+from runner.compression.recipe.config import OptimizationConfig
 from runner_plugins.exporters.onnx import OnnxExporter
 from runner_plugins.models.resnet import ResNet18
 

@@ -11,9 +11,9 @@ import time
 import tracemalloc
 from pathlib import Path
 
-from runner.sweeps.report import write_report
+from runner.report.write import write_report
 from tests.command import QUICK
-from tests.sweeps.made_up import write_run
+from tests.report.made_up import write_run
 
 
 def resident_mb(pid: int | str) -> float:

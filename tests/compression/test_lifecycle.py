@@ -11,9 +11,9 @@ from torch import nn
 import runner
 from runner import registry
 from runner.compression import lifecycle
-from runner.compression.attach import compressed_weights, detach, release, restore
-from runner.compression.file import describe
-from runner.compression.lifecycle import finalize, set_step
+from runner.compression.attached.weights import compressed_weights, release, restore
+from runner.compression.format.file import describe
+from runner.compression.lifecycle import detach, finalize, set_step
 from runner.errors import UserError
 from tests.compression.zoo import everywhere, for_training, mlp, token_batches, zoo
 
@@ -313,7 +313,7 @@ def test_a_users_codec_needs_only_encode(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_every_method_trains_and_reloads_on_cuda(tmp_path):
-    from tests.methods.test_contract import RECIPES
+    from tests.plugins.methods.test_contract import RECIPES
 
     tokens = token_batches()
     for recipe in RECIPES:

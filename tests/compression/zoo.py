@@ -5,7 +5,7 @@ from torch import nn
 
 from runner import OptimizationConfig
 from runner.compression.lifecycle import attach, calibrate
-from runner.compression.plan import make_plan
+from runner.compression.recipe.plan import make_plan
 
 
 class Conv1D(nn.Module):

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.sweeps.search.allocation import Option, Table
-from runner.sweeps.search.walk import MAX_TRIALS, Trial, cautious_drop, within_bytes, within_drop
+from runner.search.allocation import Option, OptionTable
+from runner.search.budget_search import MAX_TRIALS, Trial, cautious_drop, within_bytes, within_drop
 
 OPTION = st.builds(
     Option,
@@ -22,7 +22,7 @@ OPTION = st.builds(
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(st.lists(OPTION, min_size=1, max_size=4), min_size=1, max_size=4), st.data())
 def test_the_solver_finds_what_enumeration_finds(units, data):
-    table = Table(units)
+    table = OptionTable(units)
     choices = list(itertools.product(*(range(len(unit)) for unit in units)))
     goal, limited = data.draw(st.permutations(["bytes", "divergence"]))
     limit = table.total(data.draw(st.sampled_from(choices)), limited) * 1.001
@@ -33,14 +33,14 @@ def test_the_solver_finds_what_enumeration_finds(units, data):
 
 
 def test_a_limit_that_nothing_keeps_has_no_answer():
-    table = Table([[Option(rule=None, bytes=60, divergence=0.0)]] * 2)
+    table = OptionTable([[Option(rule=None, bytes=60, divergence=0.0)]] * 2)
     assert table.best("divergence", bytes=100) is None
     assert table.best("divergence", bytes=-1) is None
 
 
 def network(layers=6):
     """Each bit quarters a layer's divergence. Only 4 bits run faster than float."""
-    return Table(
+    return OptionTable(
         [
             [
                 Option(
@@ -103,7 +103,7 @@ def test_noise_near_the_budget_does_not_lead_far_past_it():
 def test_a_late_rejection_does_not_lead_back_to_float(seed):
     """One sample exceeds the budget, and above 0.001 a recipe keeps it only by luck."""
     points = [(1000 + 100 * n, 0.02 * 0.92**n) for n in range(80)] + [(30_000, 0.0)]
-    table = Table([[Option(rule={}, bytes=b, divergence=d, layer_ms=1.0) for b, d in points]])
+    table = OptionTable([[Option(rule={}, bytes=b, divergence=d, layer_ms=1.0) for b, d in points]])
     noise = random.Random(seed)
     attempt = builder(table, lambda d: 0.007 * noise.choice([0, 1, 1, 2]) * (d > 0.001))
     walk = within_drop(table, attempt, 0.005, start=0.005)

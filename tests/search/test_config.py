@@ -3,7 +3,7 @@ import pytest
 import runner
 from runner.config.settings import resolved
 from runner.errors import UserError
-from runner.sweeps.search.config import read
+from runner.search.config import read
 
 
 @pytest.fixture(scope="module")

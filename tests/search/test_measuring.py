@@ -1,19 +1,18 @@
 """Sensitivities against what `compress` really does."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import runner
-from runner.batches import Batches
-from runner.compression.file import describe
-from runner.sweeps.search import bench, record, sensitivity
-from runner.sweeps.search.divergence import BROKEN, Reference
-from runner.sweeps.search.store import Store
-from runner.sweeps.search.units import Recipes, find_units, open_units
+from runner.compression.format.file import describe
+from runner.data.batches import Batches
+from runner.search import probes as bench
+from runner.search import record, sensitivity
+from runner.search.cache import MeasurementCache
+from runner.search.divergence import BROKEN, Reference
+from runner.search.units import Recipes, find_units, open_units
 
 RULES = [
     runner.ModuleOptimizationConfig.from_dict(rule)
@@ -51,20 +50,18 @@ def seeded(make):
     return make().eval()
 
 
-def workload(batches):
+def probe_data(batches):
     train = Batches(source=batches, seed=0)
-    return SimpleNamespace(
-        data=SimpleNamespace(train=train),
-        calibration=lambda: train.head(4),
-        inputs=lambda batch: batch,
-        settings=SimpleNamespace(objective=SimpleNamespace(outputs="logits")),
-        info=SimpleNamespace(kind="classification"),
+    return bench.ProbeData(
+        train=train, calibration=train.head(4), inputs=lambda batch: batch, outputs="logits"
     )
 
 
 def measured(model, batches, folder):
     units = find_units(model)
-    return units, sensitivity.measure(model, units, RULES, workload(batches), Store(folder))
+    return units, sensitivity.measure(
+        model, units, RULES, probe_data(batches), MeasurementCache(folder)
+    )
 
 
 def divergence(before, after, batches):

@@ -7,8 +7,8 @@ import sys
 import pytest
 from hydra.types import RunMode
 
-from runner.config.compose import make_hydra
-from runner.sweeps.composing import BatchLoader
+from runner.hydra_app.batch_loader import BatchLoader
+from runner.hydra_app.compose import make_hydra
 from tests.command import QUICK, Running, run
 from tests.sweeps.project import FAULTY, has_ended, packed, results, rows, steps
 

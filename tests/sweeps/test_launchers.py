@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from hydra_plugins import shrink_runner
 
-from runner.sweeps import contention
+from runner.runs import contention
 from tests.command import QUICK, Running, run
 from tests.sweeps.project import FAULTY, has_ended, packed, results, rows, steps
 

@@ -6,8 +6,7 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 
-from runner.compression.inputs import Inputs
-from runner.progress import track
+from runner.plugin_api import Inputs, track
 
 from .activations import Grid
 from .graph import Array, serialize

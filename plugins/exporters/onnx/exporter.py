@@ -8,17 +8,25 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from runner.compression.attach import compressed_weights, detach
-from runner.compression.convert import reset
-from runner.compression.inputs import Inputs, call, tensors
-from runner.durable import atomic_path
-from runner.errors import UserError
-from runner.exporting import Exporter, ExportReport, Session
+from runner.plugin_api import (
+    Exporter,
+    ExportReport,
+    Inputs,
+    Session,
+    UserError,
+    atomic_path,
+    call,
+    compressed_weights,
+    detach,
+    difference,
+    map_tensors,
+    reset,
+    tensors,
+    tolerance,
+)
 
 from . import runtime
-from .check import difference, tolerance
 from .graph import polish, serialize
 from .layers import Target
 from .report import describe
@@ -48,7 +56,7 @@ class OnnxExporter(Exporter):
         reset(model)
         model.cpu().eval()
         example = dict(example) if isinstance(example, Mapping) else example
-        example = tree_map_only(Tensor, lambda x: x.detach().cpu(), example)
+        example = map_tensors(lambda x: x.detach().cpu(), example)
         weights = list(compressed_weights(model))
         outputs = _outputs(model, example)
         expected = tensors(outputs)
@@ -56,7 +64,7 @@ class OnnxExporter(Exporter):
         unrounded = tensors(_outputs(model, example)) if any(w.input for w in weights) else None
 
         model.float()
-        example = tree_map_only(Tensor, runtime.as_float32, example)
+        example = map_tensors(runtime.as_float32, example)
         key = signature(model, example)
         if self._traced is None or self._traced[0] != key:
             self._traced = key, trace(model, example)
@@ -99,6 +107,6 @@ def _outputs(model: nn.Module, example: Inputs) -> object:
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         # A forward may write into its inputs.
-        return call(model, tree_map_only(Tensor, Tensor.clone, example))
+        return call(model, map_tensors(Tensor.clone, example))
     finally:
         torch.backends.mha.set_fastpath_enabled(fused)

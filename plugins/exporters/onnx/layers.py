@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 import onnx_ir as ir
 
-from runner.compression.packed import PackedInput, PackedWeight
+from runner.plugin_api import PackedInput, PackedWeight
 
 from .graph import Builder
 from .storage import StoredWeight

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from runner.exporting import ExportReport
+from runner.plugin_api import ExportReport
 
 from .layers import Layer, Target
 from .lowering import block_obstacle, integer_obstacle

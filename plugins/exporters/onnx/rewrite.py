@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from runner.compression.inputs import Inputs
+from runner.plugin_api import Inputs
 
 from .activations import Region
 from .calibration import Observer, Range, Saturation, observe

@@ -9,7 +9,7 @@ import onnxruntime as ort
 import torch
 from torch import Tensor
 
-from runner.compression.inputs import Inputs, tensors
+from runner.plugin_api import Inputs, tensors
 
 from .graph import Array, marks
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from runner.compression.packed import PackedWeight
+from runner.plugin_api import PackedWeight
 
 from .graph import Array, Builder, int64
 

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_unflatten
 
-from runner.compression.inputs import Inputs, arguments, tensors
-from runner.errors import UserError
+from runner.plugin_api import Inputs, UserError, arguments, tensors
 
 from .graph import serialize
 from .quiet import quiet

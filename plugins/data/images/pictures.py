@@ -1,0 +1,161 @@
+"""Image files: finding, decoding and preparing them, one at a time."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from runner.plugin_api import DataInfo, NewInputs, UserError, require
+
+from ..locations import existing, visible
+from .pixels import Pixels
+
+log = logging.getLogger(__name__)
+MAX_PIXELS = 80_000_000
+MAX_ASPECT = 100  # resizing by the shorter side would blow a thinner image up
+# Pillow's other formats include some that start outside programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_EXTENSIONS = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm"),
+}
+
+
+@attrs.frozen(eq=False, slots=False)
+class Pictures(Dataset[Any]):
+    """Files that are decoded when asked for, and prepared as `info` records."""
+
+    files: Sequence[str]
+    labels: Sequence[int]
+    info: DataInfo
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        channels, height, width = self.info.input_shape
+        image = decode(self.files[index]).convert("L" if channels == 1 else "RGB")
+        if "processor" in self.info.preprocessing:
+            inputs = process(self._processor, image)
+            if inputs.shape != (channels, height, width):
+                raise UserError(
+                    f"{self.files[index]}: the model's image processor makes it "
+                    f"{list(inputs.shape)}, unlike the others. Crop all images to one shape."
+                )
+            return inputs, self.labels[index]
+        if image.size != (width, height):
+            image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+        pixels = torch.from_numpy(np.array(image)).view(height, width, channels).permute(2, 0, 1)
+        return Pixels(**self.info.preprocessing["pixels"])(pixels.contiguous()), self.labels[index]
+
+    @cached_property
+    def _processor(self) -> Any:
+        recorded = self.info.preprocessing["processor"]
+        transformers = require("transformers", "hf")
+        # The name comes from a file, so it may pick nothing but an image processor.
+        kind = getattr(transformers, recorded["class"], None)
+        if not (isinstance(kind, type) and issubclass(kind, transformers.BaseImageProcessor)):
+            raise UserError(f"transformers has no image processor {recorded['class']}. Upgrade it.")
+        processor: Any = kind
+        return processor.from_dict(dict(recorded["settings"]))
+
+
+def process(processor: Any, image: Image.Image) -> Tensor:
+    inputs: Tensor = processor(image, return_tensors="pt")["pixel_values"][0]
+    return inputs.float()
+
+
+def find_images(folder: Path, strays: list[str]) -> list[str]:
+    """The images in and below `folder`, in order. Other visible files are added to `strays`."""
+    files = []
+    for entry in visible(folder):
+        if entry.is_dir():
+            if not (entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())):
+                files += find_images(entry, strays)
+        else:
+            (files if is_image(entry) else strays).append(str(entry))
+    return files
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in _EXTENSIONS
+
+
+def report_strays(strays: list[str]) -> None:
+    if strays:
+        log.warning("Skipped %d file(s) that are not images to use: %s", len(strays), strays[0])
+
+
+def read_pictures(path: Path, info: DataInfo) -> NewInputs:
+    existing(path, "an image or a folder of images", "predict.input")
+    strays: list[str] = []
+    files = find_images(path, strays) if path.is_dir() else [str(path)]
+    report_strays(strays)
+    if not files:
+        raise UserError(f"predict.input={path}: has no images ({', '.join(sorted(_EXTENSIONS))}).")
+    for file in files:
+        inspect(file)
+    names = [Path(f).relative_to(path).as_posix() for f in files] if path.is_dir() else [path.name]
+    return NewInputs(samples=Pictures(files, [0] * len(files), info), names=names)
+
+
+def inspect(file: str) -> tuple[tuple[int, int], bool]:
+    """Check that the whole file decodes. Returns its upright height and width, and if grey."""
+    with _opened(file) as image:
+        width, height = image.size
+        image.draft(None, (1, 1))  # a JPEG is still read to its end, at an eighth of the size
+        stored = image.size
+        upright = _eight_bit(image)
+        turned = upright.size != stored
+        return (width, height) if turned else (height, width), upright.mode == "L"
+
+
+def decode(file: str) -> Image.Image:
+    """Upright, in 8-bit grey or RGB, with what is transparent on white."""
+    with _opened(file) as image:
+        return _eight_bit(image)
+
+
+@contextmanager
+def _opened(file: str) -> Iterator[Image.Image]:
+    try:
+        # Pillow warns of odd metadata, and of sizes that are refused here anyway.
+        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if max(image.size) > MAX_ASPECT * min(image.size):
+                raise ValueError(f"one side is over {MAX_ASPECT} times the other")
+            yield image
+    except Image.DecompressionBombError as error:
+        raise UserError(
+            f"{file}: is over the limit of {MAX_PIXELS:,} pixels. Shrink it."
+        ) from error
+    except Exception as error:  # Pillow's decoders raise many kinds
+        cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
+        raise UserError(
+            f"{file}: can't be read as an image ({cause}). Replace or remove it."
+        ) from (error)
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips at 255, which turns a 16-bit image white.
+        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        if not (values.min() >= 0 and values.max() <= white):
+            raise ValueError(f"its values are not all from 0 to {white}")
+        return Image.fromarray((values * np.float32(255 / white)).round().astype(np.uint8))
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == mode else image.convert(mode)

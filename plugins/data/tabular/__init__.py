@@ -1,0 +1,1 @@
+"""Reading tables: rows, numbers, features and labels."""

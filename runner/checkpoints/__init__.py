@@ -1,1 +1,0 @@
-"""Checkpoint files, the choice of where a run starts, and retention."""

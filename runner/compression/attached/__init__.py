@@ -1,0 +1,1 @@
+"""What compression adds to a model's modules."""

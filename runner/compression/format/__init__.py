@@ -1,0 +1,1 @@
+"""The packed file, as docs/packed-file.md specifies it."""

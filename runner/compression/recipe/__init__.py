@@ -1,0 +1,1 @@
+"""Which methods each module gets, decided without changing the model."""

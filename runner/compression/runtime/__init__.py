@@ -1,0 +1,1 @@
+"""Runtime modes: putting kernels on a compressed model, and timing them."""

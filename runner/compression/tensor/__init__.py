@@ -1,0 +1,1 @@
+"""Packed weights, quantized inputs, layer shapes, and how a model is called."""

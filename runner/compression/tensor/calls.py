@@ -1,0 +1,50 @@
+"""How a batch of inputs is passed to a model, and where its answer is in the outputs."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from runner.errors import UserError
+
+# One argument, positional arguments or keyword arguments. The batch is axis 0 of every tensor.
+Inputs = Tensor | Sequence[Any] | Mapping[str, Any]
+
+
+def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}
+
+
+def call(model: Callable[..., Any], inputs: Inputs) -> Any:
+    args, kwargs = arguments(inputs)
+    return model(*args, **kwargs)
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    """The tensors in nested tuples, lists and dicts, in order."""
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Copy nested tuples, lists and dicts, with `function` applied to each tensor."""
+    return pytree.tree_map_only(Tensor, function, tree)
+
+
+def replace_tensors(tree: Any, replacements: Iterable[Any]) -> Any:
+    """Copy `tree`, with `replacements` in place of its tensors, in the order of `tensors`."""
+    remaining = iter(replacements)
+    return map_tensors(lambda _: next(remaining), tree)
+
+
+def main_output(outputs: Any) -> Tensor:
+    """The `logits` of a mapping if it has them, else the first tensor."""
+    if isinstance(outputs, Mapping) and "logits" in outputs:
+        outputs = outputs["logits"]
+    if found := tensors(outputs):
+        return found[0]
+    raise UserError(
+        f"The model returned {type(outputs).__name__}. Return a tensor, or a tuple or dict of them."
+    )

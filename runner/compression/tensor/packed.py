@@ -1,0 +1,196 @@
+"""The one portable form that every method encodes to, and every file, exporter and kernel reads."""
+
+import math
+from typing import Any, Literal
+
+import attrs
+import torch
+from torch import Tensor
+
+
+def to_matrix(weight: Tensor, axis: int) -> Tensor:
+    """View a weight as [rows, columns], with one row per output channel."""
+    return weight.movedim(axis, 0).flatten(1)
+
+
+def from_matrix(matrix: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
+    """The inverse of `to_matrix`, for a weight of `shape`."""
+    return matrix.reshape(shape[axis], *shape[:axis], *shape[axis + 1 :]).movedim(0, axis)
+
+
+def straight_through(x: Tensor, value: Tensor) -> Tensor:
+    """Exactly `value`, with the gradient of `x`."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return value.detach() + (x - x.detach())
+    return value
+
+
+def clip(x: Tensor, low: float, high: float = math.inf) -> Tensor:
+    """Clamp `x`, and let the gradient pass wherever `low <= x <= high`.
+
+    Use it for any tensor that is trained through. At the bounds themselves, `Tensor.clamp` passes
+    the gradient in torch 2.13 but not in 2.14, and signs and ReLUs put many values exactly there.
+    """
+    clipped = x.detach().clamp(low, high)
+    if not x.requires_grad:
+        return clipped
+    return torch.where(clipped == x, x, clipped)
+
+
+def per_column(per_group: Tensor, group_size: int | None, columns: int) -> Tensor:
+    """Spread [rows, groups] so that it broadcasts over a float32 [rows, columns]."""
+    if group_size is None or per_group.shape[1] == 1:
+        return per_group.float()
+    return per_group.float().repeat_interleave(group_size, dim=1)[:, :columns]
+
+
+def round_to_fp16(values: Tensor, floor: Tensor | float = 0.0) -> Tensor:
+    """Round to float16 wherever that keeps three digits, so that files store half the bytes.
+
+    A value below `floor` may be off by as much as `floor` itself may.
+    """
+    half = values.half().float()
+    return torch.where(
+        (half - values).abs() <= values.abs().clamp(min=floor) * 2**-10, half, values
+    )
+
+
+# A value, never changed in place; but torch.compile fails to build a frozen attrs class.
+@attrs.define(eq=False, kw_only=True)
+class PackedWeight:
+    """A weight as `mask * scale * level`, on its [rows, columns] matrix.
+
+    The level is `table[code]` with a table, `code - zero_point` without one, and `values` for a
+    weight that is only pruned. Codes take a byte each here; files and kernels pack them to `bits`.
+
+    Attributes:
+        shape, axis, dtype: the parameter's own shape, output axis and type.
+        codes: uint8 [rows, columns], each below `2**bits`.
+        values: float [rows, columns], in place of codes.
+        table: [tables, 2**bits], float or int8. Row r uses table `r // table_rows`.
+        scale: float [rows or 1, groups]. Column c is in group `c // group_size`, so the last group
+            may be short. Without `group_size` there is one group.
+        zero_point: uint8, shaped like `scale`, or [1, 1].
+        mask: bool [rows, columns]; false where the weight is pruned.
+    """
+
+    shape: tuple[int, ...]
+    axis: int = 0
+    dtype: torch.dtype = torch.float32
+    bits: int
+    codes: Tensor | None = None
+    values: Tensor | None = None
+    table: Tensor | None = None
+    table_rows: int | None = None
+    scale: Tensor | None = None
+    zero_point: Tensor | None = None
+    group_size: int | None = None
+    mask: Tensor | None = None
+
+    def matrix(self) -> Tensor:
+        """The weight as float32 [rows, columns]."""
+        if self.codes is None:
+            assert self.values is not None
+            matrix = self.values.float()
+        elif self.table is not None:
+            matrix = self._row_tables().gather(1, self.codes.long())
+        else:
+            matrix = self.codes.float()
+            if self.zero_point is not None:
+                matrix -= per_column(self.zero_point, self.group_size, matrix.shape[1])
+        if self.scale is not None:
+            matrix *= per_column(self.scale, self.group_size, matrix.shape[1])
+        return matrix if self.mask is None else matrix.masked_fill(~self.mask, 0.0)
+
+    def dequantize(self) -> Tensor:
+        """The weight in the parameter's own shape and type."""
+        return from_matrix(self.matrix(), self.shape, self.axis).to(self.dtype).contiguous()
+
+    def nearest(self, matrix: Tensor) -> "PackedWeight":
+        """A float32 [rows, columns] rounded to this weight's scales, tables and mask.
+
+        Ties go to the even integer without a table, and to the higher entry with one.
+        """
+        if self.values is not None:
+            return attrs.evolve(self, values=matrix.clone()).masked(self.mask)
+        columns = matrix.shape[1]
+        if self.scale is None:
+            levels = matrix.clone()
+        else:
+            scale = per_column(self.scale, self.group_size, columns)
+            levels = matrix / scale.masked_fill(scale == 0, 1.0)
+        if self.table is not None:
+            entries, order = self._row_tables().sort(dim=1, stable=True)
+            edges = (entries[:, 1:] + entries[:, :-1]) / 2
+            levels = order.gather(1, torch.searchsorted(edges, levels.contiguous(), right=True))
+        else:
+            levels.round_()
+            if self.zero_point is not None:
+                levels += per_column(self.zero_point, self.group_size, columns)
+            levels.clamp_(0, 2**self.bits - 1)
+        codes = levels.to(torch.uint8, memory_format=torch.contiguous_format)
+        return attrs.evolve(self, codes=codes).masked(self.mask)
+
+    def masked(self, mask: Tensor | None) -> "PackedWeight":
+        """With `mask`. Pruned places hold the zero point if there is one, else 0, as on loading."""
+        if mask is None:
+            return self
+        if self.codes is None:
+            assert self.values is not None
+            return attrs.evolve(self, values=self.values.masked_fill(~mask, 0.0), mask=mask)
+        filler = self.codes.new_zeros(())
+        if self.zero_point is not None:
+            filler = per_column(self.zero_point, self.group_size, mask.shape[1]).to(torch.uint8)
+        return attrs.evolve(self, codes=torch.where(mask, self.codes, filler), mask=mask)
+
+    def problem(self, rows: int, columns: int) -> str | None:
+        """How this breaks the layout above for a [rows, columns] matrix, if it does."""
+        held = self.values if self.codes is None else self.codes
+        if held is None or held.shape != (rows, columns):
+            return f"it needs codes or values of shape [{rows}, {columns}]"
+        if self.bits not in (range(9, 33) if self.codes is None else range(1, 9)):
+            return f"{self.bits} bits are out of range: codes have 1 to 8, and values more"
+        if self.codes is None and any(p is not None for p in (self.table, self.scale)):
+            return "values take no table and no scale"
+        if any(size is not None and size < 1 for size in (self.table_rows, self.group_size)):
+            return "table_rows and group_size must be at least 1"
+        for name, codes in (("codes", self.codes), ("zero_point", self.zero_point)):
+            if codes is not None and (codes.dtype != torch.uint8 or int(codes.max()) >> self.bits):
+                return f"{name} must be uint8 and below 2**{self.bits}"
+        tables = (-(-rows // (self.table_rows or rows)), 2**self.bits)
+        if self.table is not None and self.table.shape != tables:
+            return f"the table must have shape {list(tables)}"
+        groups = -(-columns // (self.group_size or columns))
+        for name, part in (("scale", self.scale), ("zero_point", self.zero_point)):
+            if part is not None and part.shape not in ((rows, groups), (1, groups), (1, 1)):
+                return f"{name} must have shape [{rows} or 1, {groups}]"
+        return None
+
+    def to(self, device: torch.device | str) -> "PackedWeight":
+        fields = attrs.asdict(self, recurse=False)
+        moved: dict[str, Any] = {
+            name: part.to(device) for name, part in fields.items() if isinstance(part, Tensor)
+        }
+        return PackedWeight(**(fields | moved))
+
+    def _row_tables(self) -> Tensor:
+        assert self.table is not None
+        rows = torch.arange(self.shape[self.axis], device=self.table.device)
+        return self.table.float()[rows // (self.table_rows or len(rows))]
+
+
+@attrs.frozen(kw_only=True)
+class PackedInput:
+    """What a layer does to its input before it applies its weight.
+
+    static: `(clamp(round(x / scale) + zero_point, 0, 255) - zero_point) * scale`, ties to even.
+    dynamic: the same, with the scale and zero point of ONNX's DynamicQuantizeLinear.
+    sign: +1 where x >= 0, else -1; a convolution pads with `pad_value`.
+    step: 1 where x > `threshold`, else 0; a convolution pads with `pad_value`.
+    """
+
+    kind: Literal["static", "dynamic", "sign", "step"]
+    scale: float = 1.0
+    zero_point: int = 0
+    threshold: float = 0.0
+    pad_value: float = 0.0

@@ -1,0 +1,1 @@
+"""What an exporter must do, and the check that every exported file passes."""

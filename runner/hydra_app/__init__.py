@@ -1,0 +1,1 @@
+"""Composing a config with Hydra: the search path, users' files and overrides."""

@@ -1,0 +1,1 @@
+"""Reading text, YAML and plain data, with errors that name the place."""

@@ -1,0 +1,1 @@
+"""What users read: the tables on the terminal, report.csv and report.html."""

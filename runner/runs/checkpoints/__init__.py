@@ -1,0 +1,1 @@
+"""Checkpoint files, the choice of where a run starts, and which checkpoints are kept."""

@@ -1,0 +1,1 @@
+"""The parts of `optimization=auto`. `pipeline/stages/search.py` calls them in order."""

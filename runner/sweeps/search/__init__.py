@@ -1,1 +1,0 @@
-"""`optimization=auto`: finding the per-module recipe for a budget. `stage.py` has the steps."""

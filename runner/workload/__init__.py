@@ -1,0 +1,1 @@
+"""The user's model, and the batches that it is called with."""

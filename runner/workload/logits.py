@@ -1,0 +1,49 @@
+"""Read a classifier's outputs as logits, whichever form the model gives them in."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from runner.compression.tensor.packed import clip
+
+# With fewer outputs than this, logits may all lie in [0, 1] by chance.
+_ENOUGH_OUTPUTS = 16
+
+
+def class_axis(logits: Tensor) -> int:
+    """Guess the axis of the classes: the last for sequences, and the second for images."""
+    if logits.ndim <= 3:
+        return -1
+    return 1
+
+
+def as_logits(probabilities: Tensor) -> Tensor:
+    """Undo a sigmoid, if there is one output for each sample, or else a softmax."""
+    if _is_binary(probabilities):
+        return probabilities.logit(1e-7)
+    return clip(probabilities, 1e-12).log()
+
+
+def one_per_class(logits: Tensor) -> Tensor:
+    """Turn the single logit of a binary classifier into [samples, 2]. Leave others as they are."""
+    if not _is_binary(logits):
+        return logits
+    positive = logits.flatten()
+    return torch.stack([torch.zeros_like(positive), positive], dim=1)
+
+
+def warn_of_probabilities(outputs: Tensor) -> None:
+    """Warn if these look like a sigmoid's outputs. As logits, they would all mean class 1."""
+    if outputs.numel() != len(outputs) or len(outputs) < _ENOUGH_OUTPUTS:
+        return
+    if ((outputs >= 0) & (outputs <= 1)).all():
+        warnings.warn(
+            "The model's outputs all lie in [0, 1], but are read as logits. If it ends in a "
+            "sigmoid, set objective.outputs=probabilities.",
+            stacklevel=1,
+        )
+
+
+def _is_binary(outputs: Tensor) -> bool:
+    return outputs.ndim == 1 or outputs.shape[1:] == (1,)

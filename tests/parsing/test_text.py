@@ -1,0 +1,61 @@
+import gzip
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from runner.errors import UserError
+from runner.parsing.text import decode, read_text
+
+TEXT = "name,città\nZoë,“Köln” €5\n"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_every_way_of_saving_gives_the_same_text(tmp_path, encoding, newline, pack):
+    (tmp_path / "f").write_bytes(pack(TEXT.replace("\n", newline).encode(encoding)))
+    assert read_text(tmp_path / "f") == TEXT
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(
+    st.text(st.characters(categories=["L", "N", "P", "S", "Zs"])),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+)
+def test_any_unicode_text_survives(text, encoding):
+    assert decode(text.encode(encoding), "f") == text
+
+
+def test_a_guessed_encoding_is_said_aloud(caplog):
+    assert decode(b"a\ncaf\xe9", "f") == "a\ncafé"
+    assert "f, line 2" in caplog.text and "Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a\nЖилищ".encode("cp1251"), "line 2: is not valid UTF-8"),
+        ("a\n日本語のテキスト".encode("shift_jis"), "line 2: is not valid UTF-8"),
+        ("é\n".encode() + "é".encode("cp1252"), "line 2: is not valid UTF-8"),
+        ("abc".encode("utf-16")[:-1], "not valid UTF-16"),
+        (b"some\nlonger text\x00 here", "line 2: has the control character"),
+        (b"PK\x03\x04....", "Office file"),
+        (gzip.compress(b"text" * 100)[:-9], "gzip file is damaged"),
+        (b"a" * 1001, "limit of 1,000 bytes"),
+        (gzip.compress(b"a" * 1001), "limit of 1,000 bytes"),
+    ],
+    ids=range(9),
+)
+def test_what_cannot_be_read_is_named(tmp_path, content, message):
+    (tmp_path / "f").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        read_text(tmp_path / "f", 1000)
+
+
+def test_a_missing_file_or_a_folder_is_named(tmp_path):
+    for path in (tmp_path / "absent", tmp_path):
+        with pytest.raises(UserError, match="can't be read"):
+            read_text(path)

@@ -1,0 +1,246 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from runner.report import sweep_table as terminal
+from runner.report.charts import Axis, Dot, chart
+from runner.report.comparison import pareto
+from runner.report.write import write_report
+from tests.command import run
+from tests.report.made_up import write_run
+from tests.sweeps.project import rows
+
+HOSTILE = ["<script>alert(1)</script>", "=1+1", "../../up", "x " * 150 + "x", '"><img src=x>']
+
+
+class Page(HTMLParser):
+    """The page's tags, its text, and the rows of its tables of recipes."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text, self.tables, self._in_row, self._compares = [], "", [], False, False
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+        if tag == "section":
+            self._compares = ("class", "comparison") in attrs
+            self.tables += [[]] * self._compares
+        elif self._compares and tag == "tr":
+            self.tables[-1].append([])
+            self._in_row = True
+        elif self._in_row and tag in ("td", "th"):
+            self.tables[-1][-1].append("")
+
+    def handle_endtag(self, tag):
+        self._in_row &= tag != "tr"
+
+    def handle_data(self, data):
+        self.text += data
+        if self._in_row and self.tables[-1][-1]:
+            self.tables[-1][-1][-1] += data
+
+    def table(self, index=0):
+        header, *body = ([" ".join(c.split()) for c in row] for row in self.tables[index])
+        return {row[0]: dict(zip(header, row, strict=True)) for row in body}
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "outputs"
+
+
+def report(root):
+    write_report(root)
+    return Page(root / "report.html")
+
+
+def test_seeds_are_averaged_and_the_front_is_marked(root):
+    for seed, score in enumerate([0.90, 0.92, 0.94]):
+        write_run(root, f"a{seed}", "int8", score=score, size=100, latency=1.0, seed=seed)
+    write_run(root, "b", "int4", score=0.85, size=50, latency=4.0, contended=True)
+    write_run(root, "c", "prune", score=0.80, size=60, latency=0.5)
+    table = report(root).table()
+    assert (table["int8"]["accuracy"], table["int8"]["Seeds"]) == ("0.9200 ± 0.0200", "3")
+    assert (table["int4"]["Smaller"], table["int4"]["Speed"]) == ("8.00×", "*0.50×")  # noqa: RUF001
+    assert {recipe: row["Pareto front"] for recipe, row in table.items()} == {
+        "int4": "size",
+        "prune": "latency",
+        "int8": "size latency",
+        "float baseline": "size latency",
+    }
+    assert table["float baseline"]["Seeds"] == "3"
+    assert [row["score"] for row in rows(root.parent)] == ["0.9", "0.92", "0.94", "0.85", "0.8"]
+
+
+def test_a_lower_score_is_better_where_the_result_says_so(root):
+    write_run(root, "a", "small", score=30, size=50, metric="perplexity", mode="min")
+    write_run(root, "b", "worse", score=40, size=60, metric="perplexity", mode="min")
+    assert report(root).table()["worse"]["Pareto front"] == ""
+
+
+def test_other_data_or_another_metric_is_compared_apart(root):
+    write_run(root, "a", **{"data.path": "(content 1)", "data.batch_size": 8})
+    write_run(root, "b", "int4", **{"data.path": "(content 1)", "data.batch_size": 16})
+    write_run(root, "c", **{"data.path": "(content 2)"})
+    write_run(root, "d", metric="f1", **{"data.path": "(content 2)"})
+    page = report(root)
+    assert len(page.tables) == 3
+    assert page.table()["int4"]["data.batch_size"] == "16"
+    assert "data.path" not in page.table()["int4"]
+
+
+def test_a_models_own_data_and_another_loss_are_compared_apart(root):
+    own = {"data._target_": None, "model._target_": "nets.A"}
+    write_run(root, "a", **own, **{"model.width": 8})
+    write_run(root, "b", "int4", **own, **{"model.width": 16})
+    write_run(root, "c", **{**own, "model._target_": "nets.B"})
+    write_run(root, "d", **own, **{"model.folder": "pets (content 1)"})
+    for loss in ("L1Loss", "MSELoss"):
+        write_run(root, loss, metric="loss", **{"objective.loss._target_": loss})
+    page = report(root)
+    assert len(page.tables) == 5 and "from_model" in page.text
+
+
+def test_a_search_without_a_result_is_named_by_its_budget(root):
+    keys = {"max_drop": None, "max_bytes": 10, "candidates.size.0.quantize.bits": 2}
+    path = write_run(root, "a", **{f"optimization.{key}": value for key, value in keys.items()})
+    (path / "result.json").unlink()
+    assert "candidates" not in report(root).text
+    assert rows(root.parent)[0]["optimization"] == 'auto recipe="int8" max_bytes=10'
+
+
+def test_the_terminal_tells_of_float_modules_and_of_each_note_once(root, capsys):
+    for folder in "ab":
+        path = write_run(root, folder) / "result.json"
+        result = json.loads(path.read_text())
+        result["modules"][0]["methods"] = []
+        path.write_text(json.dumps({**result, "notes": ["The export failed."]}))
+    terminal.show_runs([(run.folder, run.status, run) for run in write_report(root)])
+    output = capsys.readouterr().out
+    assert output.count("3 of 4") == 2 and "Note on a and 1 more: The export failed." in output
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: text[:100],
+        lambda text: "",
+        lambda text: "\0" * 500,
+        lambda text: "[" * 100_000,
+        lambda text: text.replace('"format": 1', '"format": 99'),
+        lambda text: text.replace('"bytes": 100', '"bytes": 0'),
+        lambda text: text.replace('"latency_ms": 1.0', '"latency_ms": NaN'),
+        lambda text: text.replace('"score": 0.9,', '"score": "good",'),
+        lambda text: json.dumps({**json.loads(text), "modules": [1]}),
+    ],
+)
+def test_a_damaged_result_is_listed_as_such(root, spoil):
+    write_run(root, "good")
+    result = write_run(root, "spoilt") / "result.json"
+    result.write_text(spoil(result.read_text()))
+    (write_run(root, "stopped") / "result.json").unlink()
+    assert "result.json is damaged" in report(root).text
+    assert [row["status"] for row in rows(root.parent)] == ["finished", "damaged", "unfinished"]
+
+
+@pytest.mark.parametrize(
+    "name", ["run.json", "config.yaml", "metrics.csv", "optimization/search.json"]
+)
+@pytest.mark.parametrize("content", [b"", b"\xff\0{", b"name: [", b'{"format": 1, "identity": 3}'])
+def test_other_damaged_files_leave_the_result_standing(root, name, content):
+    path = write_run(root, "a") / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content)
+    assert "0.9000" in report(root).text
+
+
+def test_users_text_stays_text(root):
+    for number, text in enumerate(HOSTILE):
+        write_run(root, f"r{number}", name=text, module=text, metric=text, **{"model.x": text})
+    page = report(root)
+    assert all(text in page.text for text in HOSTILE)
+    tags = [tag for tag, _ in page.tags]
+    assert tags.count("script") == 1 and "img" not in tags
+    links = [value for _, attrs in page.tags for k, value in attrs.items() if k in ("src", "href")]
+    assert all(link.startswith(("#", "data:")) for link in links)
+    table = rows(root.parent)
+    assert [row["name"] for row in table] == [t.replace("=1", "'=1") for t in HOSTILE]
+    assert not any(cell.startswith("=") for row in table for cell in row.values())
+
+
+def test_a_search_shows_its_curve_and_each_module(root):
+    candidates = [
+        {"label": "quantize <4>", "bytes": 40, "divergence": 0.003},
+        {"label": "float", "bytes": 320, "divergence": 0.0},
+    ]
+    search = {
+        "format": 1,
+        "met": True,
+        "baseline": {"val_score": 0.95, "bytes": 400},
+        "curve": [{"bytes": 77, "val_score": 0.9471, "met": True, "chosen": True}],
+        "modules": [{"names": ["wte", "lm_head"], "chosen": 0, "candidates": candidates}],
+    }
+    folder = write_run(root, "a", "auto") / "optimization"
+    folder.mkdir()
+    (folder / "search.json").write_text(json.dumps(search))
+    text = report(root).text
+    assert all(x in text for x in ("wte, lm_head", "quantize <4>: 0.003 at 40 B", "0.9471 at 77 B"))
+
+
+def test_the_task_reports_on_all_runs_but_not_on_archived_ones(root):
+    run(root.parent, "task=report", code=2)
+    write_run(root, "mine/a")
+    write_run(root, "mine/a/archive/1")
+    assert "mine/a int8" in run(root.parent, "task=report").output
+    assert [row["run"] for row in rows(root.parent)] == ["mine/a"]
+    assert "sweeps nothing" in run(root.parent, "-m", "task=report", "seed=0,1", code=2).output
+    assert "can't be read" in run(root.parent, "task=report", "seed=[", code=2).output
+
+
+@settings(derandomize=True)
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5))))
+def test_the_front_is_what_nothing_beats(points):
+    def beaten(p):
+        return any(q != p and q[0] <= p[0] and q[1] >= p[1] for q in points)
+
+    assert pareto(points, lambda point: point) == sorted(p for p in points if not beaten(p))
+
+
+@settings(derandomize=True)
+@given(st.lists(st.tuples(st.floats(1e-9, 1e15), st.floats(-1e30, 1e30)), min_size=1, max_size=4))
+@example([(1.0, 8e-73), (1.0, -5e-55)])
+def test_every_dot_lies_in_its_chart(points):
+    drawn = chart(Axis("x", log=True), Axis("y"), [Dot(x=x, y=y, tip="") for x, y in points])
+    left, top, right, bottom = drawn.box
+    assert all(left < dot.x < right and top < dot.y < bottom for dot in drawn.dots)
+    assert 0 < len(drawn.x_ticks) < 10 and 0 < len(drawn.y_ticks) < 10
+
+
+@pytest.mark.optional
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_a_browser_sorts_the_table(root, tmp_path):
+    for recipe, size in {"a": 900, "b": 20_000, "c": 3_000}.items():
+        write_run(root, recipe, recipe, size=size, module=HOSTILE[0].replace("alert(1)", "X=1"))
+    write_report(root)
+    clicks = """<script>
+    const size = [...document.querySelectorAll("th")].find((th) => th.textContent === "Size");
+    size.click(); size.click();
+    document.title = window.X ? "ran" : "safe";
+    </script>"""
+    page = tmp_path / "clicked.html"
+    page.write_text((root / "report.html").read_text().replace("</body>", f"{clicks}</body>"))
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
+    flags += " --disable-background-networking --disable-component-update"
+    flags += " --no-sandbox" * (os.geteuid() == 0)
+    command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
+    page.write_text(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    assert list(Page(page).table()) == ["b", "c", "a", "float baseline"]
+    assert re.search("<title>(.*?)<", page.read_text())[1] == "safe"
