@@ -1,0 +1,247 @@
+"""The outcome of a run, as the value that the stages make and the tables and the report read.
+
+`result_file.py` stores it as result.json. docs/formats.md explains each key.
+"""
+
+from typing import Any, Literal
+
+import attrs
+from attrs import field, frozen
+
+# How a stage got its output: from scratch, from a checkpoint, or without any work.
+Outcome = Literal["ran", "resumed", "reused"]
+
+# These notes repeat what a table's own figures and marks show. All others have the kind "other".
+NoteKind = Literal["slower", "not_smaller", "contended", "unsteady", "other"]
+
+
+def _plausible(_: object, attribute: "attrs.Attribute[Any]", value: float) -> None:
+    """Refuse a size or a time that no measurement gives. Ratios and log scales rely on this."""
+    if not 1e-9 < value < 1e18:
+        raise ValueError(f"{attribute.name} is {value!r}")
+
+
+@frozen
+class Note:
+    """A sentence for the user, printed after the table."""
+
+    text: str
+    kind: NoteKind = "other"
+
+
+@frozen(kw_only=True)
+class Invocation:
+    """How a run was asked for.
+
+    Attributes:
+        command: the line that repeats the run.
+        recipe: the preset that the command chose, with its changes to it; None if it chose none.
+    """
+
+    command: str = ""
+    recipe: str | None = None
+
+
+@frozen(kw_only=True)
+class ModelFigures:
+    """The float model, or the compressed model on its fastest checked backend.
+
+    The latency of a compressed model may be an exported file's. Tables show `FileFigures`.
+    """
+
+    score: float | None
+    val_score: float | None = None
+    bytes: int = field(validator=_plausible)
+    latency_ms: float = field(validator=_plausible)
+    backend: str | None = None
+    agreement: float | None = None
+
+
+@frozen(kw_only=True)
+class FileFigures:
+    """One file that the run wrote. Every figure is of that file, run on `backend`.
+
+    Figures that the first release did not measure are None in its results.
+
+    Attributes:
+        score: on the test split.
+        drop_error: the standard error of the difference from the float model's score.
+        agreement: with the float model on the test split; 1 means the same answers.
+        speedup: over the fastest float runtime, from paired timings.
+        speedup_interval: the 95% interval of `speedup`.
+        unsteady: the timings stayed unsteady when they were taken again.
+        rejected: why this file's answers can't stand for the packed model's, if so.
+        unfused: why each of these compressed modules computes in float.
+    """
+
+    file: str
+    backend: str
+    bytes: int = field(validator=_plausible)
+    score: float | None = None
+    drop_error: float | None = None
+    agreement: float | None = None
+    latency_ms: float = field(validator=_plausible)
+    speedup: float = field(validator=_plausible)
+    speedup_interval: tuple[float, float] | None = None
+    unsteady: bool = False
+    rejected: str | None = None
+    unfused: dict[str, str] = field(factory=dict)
+    sha256: str | None = None
+
+
+@frozen
+class FailedExport:
+    """An exporter that wrote no file. A `transient` cause, such as a full disk, is tried again."""
+
+    error: str
+    transient: bool = False
+
+
+@frozen(kw_only=True)
+class ModuleFigures:
+    """One module that has parameters.
+
+    Attributes:
+        skipped: why it is float.
+        note: what of its rule was not done.
+        kernel, no_kernel: what runs it on the backend of `Result.optimized`, or why nothing does.
+    """
+
+    name: str
+    type: str
+    rule: str | None = None
+    methods: list[str]
+    bits: int
+    sparsity: float
+    bytes: int
+    kernel: str | None = None
+    skipped: str | None = None
+    note: str | None = None
+    no_kernel: str | None = None
+
+
+@frozen(kw_only=True)
+class KernelChoices:
+    """The runtime mode, the kernel that it gave each module, and why others got none."""
+
+    mode: str = ""
+    kernels: dict[str, str] = field(factory=dict)
+    reasons: dict[str, str] = field(factory=dict)
+
+
+@frozen(kw_only=True)
+class Timing:
+    """The conditions of the race, and every contestant's median time.
+
+    Attributes:
+        input_shapes: of each tensor in the timed input.
+        contended: other runs were working on this machine meanwhile.
+    """
+
+    batch_size: int = 1
+    threads: int = 1
+    tolerance: float = 0.01
+    input_shapes: list[list[int]] = field(factory=list)
+    contended: bool = False
+    latency_ms: dict[str, float] = field(factory=dict)
+
+
+@frozen(kw_only=True)
+class BudgetCheck:
+    """Whether the packed model keeps the budget of `optimization=auto`, on validation data."""
+
+    max_drop: float | None
+    max_bytes: int | None
+    minimize: str
+    met: bool
+    drop: float | None
+    noise: float | None
+    summary: list[str]
+
+
+@frozen(kw_only=True)
+class Result:
+    """A finished run.
+
+    Attributes:
+        metric, mode: the score's name, and whether higher or lower is better.
+        test_samples: how many samples the scores and agreements come from.
+        packed, exports: the packed file, and each exporter's file by the exporter's name.
+        ship: the name of the file to deploy; None if no file is better than the float model.
+    """
+
+    metric: str
+    mode: Literal["max", "min"] = "max"
+    test_samples: int | None = None
+    baseline: ModelFigures
+    optimized: ModelFigures
+    packed: FileFigures
+    exports: dict[str, FileFigures | FailedExport] = field(factory=dict)
+    ship: str | None = None
+    modules: list[ModuleFigures] = field(factory=list)
+    runtime: KernelChoices = KernelChoices()
+    benchmark: Timing = Timing()
+    search: BudgetCheck | None = None
+    notes: list[Note] = field(factory=list)
+    stages: dict[str, Outcome] = field(factory=dict)
+    trainer_builds: int = 0
+    invocation: Invocation = Invocation()
+
+    @property
+    def files(self) -> list[FileFigures]:
+        """The packed file, then the exported ones."""
+        exported = [entry for entry in self.exports.values() if isinstance(entry, FileFigures)]
+        return [self.packed, *exported]
+
+
+@frozen
+class Failure:
+    """A run that began and could not finish."""
+
+    error: str
+    invocation: Invocation = Invocation()
+
+
+def file_to_ship(files: list[FileFigures], float_bytes: int) -> str | None:
+    """Choose the fastest file that gives the packed model's answers, and beats the float model.
+
+    `files` begins with the packed file. It needs this package to run, so it has to be clearly
+    faster than an exported file to be chosen.
+    """
+
+    def is_a_gain(file: FileFigures) -> bool:
+        return file.bytes < 0.95 * float_bytes or file.speedup > 1.1
+
+    def merit(file: FileFigures) -> float:
+        if file is files[0]:
+            return file.speedup / 1.1
+        return file.speedup
+
+    candidates = [file for file in files if file.rejected is None and is_a_gain(file)]
+    if not candidates:
+        return None
+    return max(candidates, key=merit).file
+
+
+def recipe_label(overrides: list[str]) -> str | None:
+    """Name a recipe by the overrides that chose it, as in `int4 quantize.bits=3`."""
+    words = []
+    has_preset = False
+    for override in overrides:
+        key, _, value = override.lstrip("+").partition("=")
+        if key == "optimization":
+            has_preset = True
+            words.append(value)
+        elif key.startswith("optimization."):
+            words.append(f"{short_recipe_key(key)}={value}")
+    if not has_preset:
+        return None
+    return " ".join(words)
+
+
+def short_recipe_key(key: str) -> str:
+    """Drop the parts of an `optimization.` key that only say which table holds the rule."""
+    key = key.removeprefix("optimization.")
+    for table in ("global_config.", "module_name_configs.", "module_type_configs."):
+        key = key.removeprefix(table)
+    return key
