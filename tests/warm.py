@@ -9,8 +9,7 @@ import torch.onnx._internal.exporter._compat  # noqa: F401
 
 import runner.cli
 import runner.pipeline.job
-import runner.pipeline.stages.measure
-import runner.pipeline.stages.optimize  # noqa: F401
+import runner.pipeline.run  # noqa: F401
 import runner_plugins.exporters.onnx  # noqa: F401
 
 gc.freeze()

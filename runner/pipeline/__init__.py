@@ -1,1 +1,1 @@
-"""The tasks, and the order of a run's stages. Start reading at `job.run_stages`."""
+"""The tasks, and the order of a run's stages. Start reading at `run.run_stages`."""

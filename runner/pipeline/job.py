@@ -1,4 +1,4 @@
-"""The stages of a run, for Python callers. The command goes through here too."""
+"""`Runner`: the stages of a run, one call each. The command goes through it too."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +9,18 @@ import attrs
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
-from runner.config.settings import PYTHON_OBJECT, Node, ResumeSettings, check, resolved
+from runner.config.settings import PYTHON_OBJECT, Node, ResumeSettings, Settings, check, resolved
 from runner.pipeline.context import Context
+from runner.pipeline.saved_models import ModelInUse
 from runner.runs import fingerprint as fp
 from runner.runs.checkpoints import files
+from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.runs.directory import RunDirectory, directory_for
+from runner.runs.result import Result
 from runner.system.atomic import write_text
 from runner.training.heap import keep_freed_blocks
+
+# The stages are imported where they are used, because they import Lightning, which takes seconds.
 
 
 class Runner:
@@ -29,6 +34,7 @@ class Runner:
         self._config = resolved(config)
         settings = check(self._config)
         self._context = Context(settings, RunDirectory(directory_for(settings)))
+        self._has_trained = False
 
     @property
     def directory(self) -> Path:
@@ -44,67 +50,83 @@ class Runner:
         The arguments count as overrides of `trainer`, so they can lead to another directory.
         A higher `max_epochs` after an earlier `train` continues from its last checkpoint.
         """
-        self._take(trainer_arguments)
+        self._override_trainer(trainer_arguments)
         with self._claimed():
-            from runner.pipeline.stages.train import train
-
-            checkpoint = train(self._context)[0]
-        metrics = files.read(checkpoint.path).get("metrics", {}) if checkpoint else {}
+            checkpoint = self._train()
+        if checkpoint is None:
+            return {}
+        metrics = files.read(checkpoint.path).get("metrics", {})
         return {name: float(value) for name, value in metrics.items()}
 
     def optimize(self) -> nn.Module:
         """Finish the training, compress, and return the model as reloaded from the packed file."""
+        context = self._context
         with self._claimed():
             from runner.pipeline.stages.optimize import optimize
-            from runner.pipeline.stages.train import train
 
-            optimize(self._context, train(self._context)[0])
-            return self._context.reloaded()
+            optimize(context.run, self._train(), context.recipe, context.search, context.fitter)
+            return context.saved_models.packed()
 
     def test(self) -> dict[str, float]:
-        """The metrics on the test split, with the one that judges the model also as "score"."""
+        """Return the test metrics, with the one that judges the model also as "score"."""
         with self._working():
-            return self._context.evaluate(self._context.model_in_use()[0], "test")
+            model = self._model_in_use().model
+            return self._context.scorer.metrics(model, "test")
 
     def predict(self) -> Tensor:
-        """The outputs for `predict.input` or the test split. Also writes `predict.output`."""
-        from runner.pipeline.stages.predict import predict
+        """Return the outputs for `predict.input` or the test split, and write `predict.output`."""
+        from runner.pipeline.stages.predict import output_path, predict
 
+        context = self._context
+        output = output_path(context.settings, context.run.path)
         with self._working():
-            return predict(self._context)
+            model = self._model_in_use().model
+            new_inputs = context.settings.predict.input
+            return predict(model, new_inputs, output, context.workload, context.trainers)
 
     def export(self) -> Path:
         """Write the deployment file, check it against the torch model, and return its path."""
-        from runner.pipeline.stages.backends import export_in_use
+        from runner.pipeline.stages.export import export_in_use
 
+        context = self._context
         with self._working():
-            return export_in_use(self._context)
+            in_use = self._model_in_use()
+            return export_in_use(in_use, context.run.packed, context.exporters, context.backends)
 
     def benchmark(self) -> dict[str, Any]:
-        """Parameters, MACs a sample, and each backend's latency percentiles and throughput."""
-        from runner.pipeline.stages.measure import benchmark
+        """Return parameters, MACs a sample, and each backend's latencies beside the float ones."""
+        from runner.pipeline.stages.benchmark import benchmark
 
+        context = self._context
+        output_root = Path(context.settings.output_root)
         with self._working():
-            return benchmark(self._context)
+            model = self._model_in_use().model
+            return benchmark(model, context.exporters, context.backends, output_root)
 
-    def _run_all(self) -> dict[str, Any]:
-        """`task=train`: every stage in turn. Returns the content of result.json."""
+    def _run_all(self) -> Result:
+        """Do `task=train`: every stage in turn."""
         with self._claimed():
-            from runner.pipeline.stages.measure import measure
-            from runner.pipeline.stages.optimize import optimize
-            from runner.pipeline.stages.search import judged
-            from runner.pipeline.stages.train import train
+            from runner.pipeline.run import run_stages
 
-            checkpoint, trained = train(self._context)
-            optimized = optimize(self._context, checkpoint)
-            return {
-                **judged(self._context, measure(self._context, checkpoint)),
-                "stages": {"train": trained, "optimize": optimized},
-                "trainer_builds": self.trainer_builds,
-            }
+            return run_stages(self._context)
+
+    def _train(self) -> CheckpointInfo | None:
+        from runner.pipeline.stages.train import train
+
+        self._has_trained = True
+        return train(self._context.run, self._context.fitter)[0]
+
+    def _model_in_use(self) -> ModelInUse:
+        settings = self._context.settings
+        resume = settings.resume
+        if self._has_trained:
+            # The options have said where the training starts, not which weights come out of it.
+            resume = ResumeSettings()
+        return self._context.saved_models.in_use(settings, resume)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
+        """Lock the run directory, and keep Lightning's global changes inside the block."""
         from runner.workload.lightning.quiet import isolate_lightning
 
         keep_freed_blocks()
@@ -113,18 +135,20 @@ class Runner:
 
     @contextmanager
     def _claimed(self) -> Iterator[None]:
+        """Check all that can be checked, and then make the directory this config's."""
         context = self._context
-        # What can be checked without Lightning is checked before it is imported.
-        context.plan, context.exporter  # noqa: B018
-        from runner.pipeline.stages.train import check as check_training
+        # Making these parts checks them, and needs no Lightning.
+        _ = (context.plan, context.exporters)
+
+        from runner.pipeline.checks import check_run
 
         with self._working():
-            check_training(context)
+            check_run(context.fitter, context.recipe, context.search)
             context.run.claim(context.settings, self._config)
             yield
 
-    def _take(self, arguments: Node) -> None:
-        """Make Trainer arguments part of the config."""
+    def _override_trainer(self, arguments: Node) -> None:
+        """Make Trainer arguments part of the config, and move to that config's directory."""
         context = self._context
         arguments = {key: value for key, value in arguments.items() if value is not None}
         if not arguments:
@@ -133,24 +157,36 @@ class Runner:
         described = {key: {PYTHON_OBJECT: _described(value)} for key, value in objects.items()}
         trainer = {**self._config.get("trainer", {}), **arguments, **described}
         config = {**self._config, "trainer": trainer}
-        old, settings, earlier = context.settings, check(config), context.run
-        changed = fp.differences(fp.identity(old), fp.identity(settings))
-        longer = changed == ["trainer.max_epochs"] and settings.max_epochs > old.max_epochs
-        done = files.scan(earlier.checkpoints) if longer and context.has_trained else []
-        if continues := bool(done) and not settings.run:
+        settings = check(config)
+
+        earlier_run = context.run
+        continued = self._checkpoint_to_continue(settings)
+        if continued is not None:
             # As a run of its own, so that the script finds both again when it is repeated.
-            last = max(done, key=lambda saved: saved.next).path
-            config |= {"weights": None, "resume": attrs.asdict(ResumeSettings(load=str(last)))}
+            resume = ResumeSettings(load=str(continued.path))
+            config |= {"weights": None, "resume": attrs.asdict(resume)}
             settings = check(config)
+
         run = RunDirectory(directory_for(settings))
-        kept = {key: value for key, value in context.objects.items() if key not in arguments}
+        kept = {k: value for k, value in context.trainer_objects.items() if k not in arguments}
         context.move(settings, run, kept | objects)
         self._config = config
-        if continues and earlier.metrics.exists() and not run.metrics.exists():
-            write_text(run.metrics, earlier.metrics.read_text(encoding="utf-8"))
+        if continued is not None and earlier_run.metrics.exists() and not run.metrics.exists():
+            write_text(run.metrics, earlier_run.metrics.read_text(encoding="utf-8"))
+
+    def _checkpoint_to_continue(self, settings: Settings) -> CheckpointInfo | None:
+        """Find this object's last checkpoint, if `settings` only ask for more epochs."""
+        old = self._context.settings
+        if not self._has_trained or settings.run or settings.max_epochs <= old.max_epochs:
+            return None
+        if fp.differences(fp.identity(old), fp.identity(settings)) != ["trainer.max_epochs"]:
+            return None
+        checkpoints = files.scan(self._context.run.checkpoints)
+        return max(checkpoints, key=lambda saved: saved.next, default=None)
 
 
 def _is_plain(value: Any) -> bool:
+    """Whether a config can hold the value."""
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
@@ -159,12 +195,10 @@ def _is_plain(value: Any) -> bool:
 
 
 def _described(value: Any) -> str:
-    """Stands for an object in the saved config and the fingerprint: its class and plain fields."""
+    """Describe an object for the saved config and the fingerprint: its class and plain fields."""
     if isinstance(value, list | tuple):
         return ", ".join(map(_described, value))
-    fields = {k: v for k, v in getattr(value, "__dict__", {}).items() if _is_plain(v)}
-    return (
-        f"{type(value).__name__} {fp.fingerprint(fields)}"
-        if hasattr(value, "__dict__")
-        else str(value)
-    )
+    if not hasattr(value, "__dict__"):
+        return str(value)
+    fields = {name: field for name, field in vars(value).items() if _is_plain(field)}
+    return f"{type(value).__name__} {fp.fingerprint(fields)}"

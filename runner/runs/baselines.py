@@ -1,6 +1,5 @@
 """Runs with the same training config share one float model."""
 
-import json
 import logging
 import os
 import shutil
@@ -8,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from runner.runs import digests
 from runner.runs import fingerprint as fp
@@ -18,7 +18,7 @@ from runner.system import locks
 from runner.system.atomic import atomic_path, write_text
 
 log = logging.getLogger(__name__)
-Scores = dict[str, float | None]
+Scores = dict[str, Any]
 
 
 @contextmanager
@@ -57,21 +57,25 @@ def shared_scores(
     checkpoint: CheckpointInfo | None,
     score: Callable[[], Scores],
 ) -> Scores:
-    """The float model's scores, taken once for all runs with the same weights and config."""
+    """Score the float model once for all runs with the same weights and config.
+
+    `score` returns tensors and plain values.
+    """
     state = run.state()
     if state is None or not run.path.resolve().is_relative_to(output_root.resolve()):
         return score()
-    what = {
+    basis = {
         "training": fp.of_training(state.identity),
         "weights": checkpoint and digests.of_file(checkpoint.path),
         "releases": [version(name) for name in ("shrink-runner", "torch")],
     }
-    memo = output_root / ".baselines" / f"{fp.fingerprint(what)}.json"
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        known = json.loads(memo.read_text(encoding="utf-8"))
-        return {"score": float(known["score"]), "val_score": known["val_score"]}
+    path = output_root / ".baselines" / f"{fp.fingerprint(basis)}.scores"
+    # It is a checksummed checkpoint file. One that is missing or damaged is made again.
+    with suppress(Exception):
+        files.inspect(path)
+        return dict(files.read(path)["scores"])
     scores = score()
-    write_text(memo, json.dumps(scores))
+    files.write(CheckpointInfo(path=path, epoch=0), {"scores": scores})
     return scores
 
 

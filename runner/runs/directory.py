@@ -17,8 +17,9 @@ from omegaconf import OmegaConf
 
 from runner.config.settings import PATH_KEYS, Node, ResumeSettings, Settings, lookup
 from runner.errors import UserError
-from runner.runs import digests, results
+from runner.runs import digests, result_file
 from runner.runs import fingerprint as fp
+from runner.runs.result import Failure
 from runner.system import locks
 from runner.system.atomic import PARTIAL, write_text
 
@@ -36,6 +37,7 @@ class RunState:
         shareable: its training is just what its identity gives: not rewound or made longer.
         rewind: the last rewind, kept so that it applies once.
         packed: the digest of model.safetensors, once the optimize stage has finished.
+        packed_notes: what that stage has to tell the user about the file.
     """
 
     format: int = FORMAT
@@ -43,6 +45,7 @@ class RunState:
     shareable: bool = True
     rewind: dict[str, Any] | None = None
     packed: str | None = None
+    packed_notes: list[str] = attrs.field(factory=list)
 
 
 def directory_for(settings: Settings) -> Path:
@@ -89,6 +92,7 @@ class RunDirectory:
         self.finetune = path / "finetune"
         self.metrics = path / "metrics.csv"
         self.packed = path / "model.safetensors"
+        self.search = path / "optimization"
         self.result = path / "result.json"
         self._state = path / "run.json"
 
@@ -111,7 +115,7 @@ class RunDirectory:
         """Refuse a folder of the user's that has files which a run would replace or move."""
         taken = [*self.products(), self.config, self.metrics, self.checkpoints]
         with suppress(OSError, ValueError):
-            if results.read(self.result)["status"] == "failed":
+            if isinstance(result_file.read(self.result), Failure):
                 taken.remove(self.result)
         names = [path.name for path in taken if path.exists()]
         if names and not self._state.exists():
@@ -196,7 +200,7 @@ class RunDirectory:
 
     def products(self) -> list[Path]:
         """All that was made from the trained float model. The result comes first."""
-        return [self.result, *self.path.glob("model.*"), self.finetune, self.path / "optimization"]
+        return [self.result, *self.path.glob("model.*"), self.finetune, self.search]
 
     def next_archive(self) -> Path:
         folders = (self.path / "archive" / str(number) for number in count(1))

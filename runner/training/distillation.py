@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from runner.compression.tensor.calls import Inputs, call, main_output
 from runner.workload.lightning.hooks import replaced
-from runner.workload.logits import class_axis
+from runner.workload.logits import OutputFormat
 
 
 def distilled(
@@ -18,11 +18,12 @@ def distilled(
     student: nn.Module,
     teacher: nn.Module,
     inputs: Callable[[Any], Inputs],
+    form: OutputFormat,
     *,
     weight: float,
-    temperature: float | None,
+    temperature: float,
 ) -> Callable[..., Any]:
-    """Wrap a training step. Without a temperature the outputs are values, not class logits."""
+    """Wrap a training step, so that `weight` of its loss is the distance to the teacher."""
     teacher.eval().requires_grad_(False)
     forward = student.forward
 
@@ -39,16 +40,16 @@ def distilled(
         with torch.no_grad():
             theirs = main_output(teacher.to(ours.device)(*call_args, **call_kwargs))
         result = dict(result) if isinstance(result, dict) else {"loss": result}
-        gap = _gap(ours.float(), theirs.float(), temperature)
+        gap = _gap(ours.float(), theirs.float(), form, temperature)
         return {**result, "loss": (1 - weight) * result["loss"] + weight * gap}
 
     return training_step
 
 
-def _gap(ours: Tensor, theirs: Tensor, temperature: float | None) -> Tensor:
-    if temperature is None or ours.ndim == 1 or ours.shape[-1] == 1:
+def _gap(ours: Tensor, theirs: Tensor, form: OutputFormat, temperature: float) -> Tensor:
+    if form.kind == "values" or ours.ndim == 1 or ours.shape[form.axis] == 1:
         return F.mse_loss(ours, theirs)
-    axis = class_axis(ours)
+    axis = form.axis
     ours, theirs = (F.log_softmax(x / temperature, axis) for x in (ours, theirs))
     divergence = F.kl_div(ours, theirs, reduction="none", log_target=True)
     return divergence.sum(axis).mean() * temperature**2

@@ -121,7 +121,14 @@ def _serve(folder: Path, rank: int) -> None:
         "nccl" if on_gpu else "gloo", (folder / "store").as_uri(), world_size=ranks, rank=rank
     )
     with isolate_lightning():
-        fitting.run(Workload(settings), Trainers(settings, directory, objects), fit, rank, ranks)
+        fitting.run(
+            settings,
+            Workload.of(settings),
+            Trainers(settings, directory, objects),
+            fit,
+            rank,
+            ranks,
+        )
     torch.distributed.destroy_process_group()
 
 

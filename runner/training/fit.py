@@ -28,7 +28,8 @@ from runner.training.resumable import Resumable, ScheduleProgress
 from runner.training.scoring import Score, as_lightning
 from runner.training.trainers import Trainers
 from runner.workload.lightning.hooks import in_trainer, join, replaced
-from runner.workload.workload import Workload, restore
+from runner.workload.models import load_checkpoint_state
+from runner.workload.workload import Workload
 
 log = logging.getLogger(__name__)
 
@@ -68,12 +69,12 @@ def batches_per_epoch(batches: Batches, trainer: Node) -> int:
 def recipe_model(workload: Workload, fit: Fit, checkpoint: CheckpointInfo | None) -> nn.Module:
     """The model with the recipe attached: as a checkpoint has it, else ready to begin."""
     recipe = OptimizationConfig.from_dict(fit.recipe or {})
-    model = workload.model(None if recipe.finetune.from_start else fit.baseline, {})
+    model = workload.models.load(None if recipe.finetune.from_start else fit.baseline)
     attach(model, make_plan(model, recipe, has_calibration=True))
     if checkpoint is None:
-        calibrate(model, workload.calibration(), training=True)
+        calibrate(model, workload.samples.calibration(), training=True)
     else:
-        restore(model, files.read(checkpoint.path)["state_dict"], checkpoint)
+        load_checkpoint_state(model, files.read(checkpoint.path)["state_dict"], checkpoint)
     return model
 
 
@@ -93,17 +94,26 @@ def optimizer_nodes(settings: Settings, recipe: OptimizationConfig | None) -> tu
     return optimizer, scheduler if "_target_" in scheduler else {**settings.scheduler, **scheduler}
 
 
-def run(workload: Workload, trainers: Trainers, fit: Fit, rank: int = 0, ranks: int = 1) -> None:
+def run(
+    settings: Settings,
+    workload: Workload,
+    trainers: Trainers,
+    fit: Fit,
+    rank: int = 0,
+    ranks: int = 1,
+) -> None:
     """Train to the end of `fit`. Its outcome is the newest checkpoint in its folder."""
-    settings, start, source = workload.settings, fit.start, fit.start.checkpoint
-    assert workload.data.train is not None
-    batches = attrs.evolve(workload.data.train, epoch=start.epoch, first=start.batch)
+    start, source = fit.start, fit.start.checkpoint
+    assert workload.data.loaders.train is not None
+    batches = attrs.evolve(workload.data.loaders.train, epoch=start.epoch, first=start.batch)
     if isinstance(batches, IndexedBatches):
         batches = attrs.evolve(batches, rank=rank, ranks=ranks)
     elif rank == 0:
         log.warning("The training loader can't be entered mid-epoch: a restart repeats its epoch.")
     recipe = None if fit.recipe is None else OptimizationConfig.from_dict(fit.recipe)
-    network = recipe_model(workload, fit, source) if recipe else workload.model(source, fit.model)
+    network = (
+        recipe_model(workload, fit, source) if recipe else workload.models.load(source, fit.model)
+    )
     module = as_lightning(network, workload)
 
     per_epoch = batches_per_epoch(batches, settings.trainer)
@@ -156,19 +166,21 @@ def run(workload: Workload, trainers: Trainers, fit: Fit, rank: int = 0, ranks: 
     if recipe:
         own.append(RecipeSteps(network, lambda _: (course.done, course.total)))
     trainer = trainers.for_fit(own, finetune=recipe is not None, **limits)
-    join(trainer, workload.data.module)
+    join(trainer, workload.data.loaders.module)
     position.place(trainer, start.epoch, start.batch, step, per_epoch)
     if settings.compile:
         network.compile()
 
     with ExitStack() as stack:
         stack.enter_context(signals.handled())
-        for name, hook in _hooks(module, network, workload, fit, recipe, course.total).items():
+        for name, hook in _hooks(
+            module, network, settings, workload, fit, recipe, course.total
+        ).items():
             stack.enter_context(replaced(module, name, hook))
         stack.enter_context(in_trainer(module))
         validates = type(module).validation_step is not LightningModule.validation_step
         try:
-            trainer.fit(module, batches, workload.data.val if validates else None)
+            trainer.fit(module, batches, workload.data.loaders.val if validates else None)
         except MisconfigurationException as error:
             raise UserError(f"Lightning refused the setup: {error}") from error
         except Exception:
@@ -195,6 +207,7 @@ def _course(content: Node | None, fit: Fit, remaining: int) -> tuple[SchedulePro
 def _hooks(
     module: LightningModule,
     network: nn.Module,
+    settings: Settings,
     workload: Workload,
     fit: Fit,
     recipe: OptimizationConfig | None,
@@ -205,17 +218,19 @@ def _hooks(
     finetune = recipe.finetune if recipe else None
     asked = finetune is not None and bool(finetune.optimizer or finetune.scheduler or finetune.lr)
     if module is not network or (asked and module.automatic_optimization):
-        nodes = optimizer_nodes(workload.settings, recipe)
+        nodes = optimizer_nodes(settings, recipe)
         hooks["configure_optimizers"] = lambda: optimizers.configure(
             module.parameters(), *nodes, total_steps
         )
     if finetune and finetune.distillation:
+        teacher = workload.models.load(fit.baseline)
         hooks["training_step"] = distilled(
             module.training_step,
             network,
-            workload.model(fit.baseline, {}),
-            workload.inputs,
+            teacher,
+            workload.layout.inputs,
+            workload.output_format(teacher),
             weight=finetune.distillation,
-            temperature=None if workload.info.kind == "regression" else finetune.temperature,
+            temperature=finetune.temperature,
         )
     return hooks

@@ -191,7 +191,7 @@ class Resumable(Callback):
             path=self.folder / files.file_name(self.here.epoch, batch, self.stage == "pretrain"),
             batch=batch,
             step=trainer.global_step,
-            merit=None if score is None or math.isnan(score) else self.score.merit(score),
+            merit=None if score is None or math.isnan(score) else self.score.signed(score),
         )
         module, content = trainer.lightning_module, position.dump(trainer)
         if module is not self.network:

@@ -1,7 +1,8 @@
 """Which number judges a model, and measuring it on a split."""
 
+import math
 import re
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import torch
@@ -31,7 +32,7 @@ class Score:
     """
 
     name: str
-    mode: str
+    mode: Literal["max", "min"]
     loop: str | None = None
     monitors: tuple[str, ...] = ()
 
@@ -39,9 +40,15 @@ class Score:
         values = [value for key, value in metrics.items() if _names(key, self.name)]
         return float(values[0]) if values else None
 
-    def merit(self, value: float) -> float:
+    def signed(self, value: float) -> float:
         """The value, turned so that higher is better."""
         return value if self.mode == "max" else -value
+
+    def drop(self, before: float, after: float | None) -> float:
+        """Return how much worse `after` is, without the last digits that subtraction leaves."""
+        if after is None or not math.isfinite(after):
+            return math.inf
+        return float(f"{self.signed(before) - self.signed(after):.12g}")
 
 
 def _names(key: str, name: str) -> bool:
@@ -67,7 +74,7 @@ def evaluate(
 
 def find_score(model: nn.Module, workload: Workload) -> Score:
     """Read `objective`, and prove on one batch that the model gives that score."""
-    objective, module = workload.settings.objective, as_lightning(model, workload)
+    objective, module = workload.objective, as_lightning(model, workload)
     wanted = objective.score and _SPLIT.sub("", objective.score)
     steps = {"validate": "validation_step", "test": "test_step"}
     found = {
@@ -80,7 +87,7 @@ def find_score(model: nn.Module, workload: Workload) -> Score:
         for name in dict.fromkeys(_SPLIT.sub("", name) for name in names):
             logged[name] = None if name in logged else loop
     if isinstance(module, Supervised):
-        own = SCORES[workload.info.kind][0]
+        own = SCORES[workload.data.info.kind][0]
         wanted = wanted or next(iter(objective.metrics), own if own in logged else "loss")
     elif not wanted:
         likely = list(filter(_HIGHER.search, logged)) or list(filter(_LOWER.search, logged))
@@ -98,10 +105,10 @@ def find_score(model: nn.Module, workload: Workload) -> Score:
 
 
 def _probe(module: LightningModule, workload: Workload, loop: str) -> dict[str, float]:
-    batch = FirstBatches([workload.first_batch], 1)
+    batch = FirstBatches([workload.data.first_batch], 1)
     try:
         with torch.random.fork_rng(devices=[]):
-            return evaluate(probe_trainer(), module, batch, loop, workload.data.module)
+            return evaluate(probe_trainer(), module, batch, loop, workload.data.loaders.module)
     except UserError:
         raise
     except Exception as error:
@@ -111,7 +118,7 @@ def _probe(module: LightningModule, workload: Workload, loop: str) -> dict[str, 
         ) from error
 
 
-def _direction(name: str, module: LightningModule) -> str:
+def _direction(name: str, module: LightningModule) -> Literal["max", "min"]:
     metrics: Any = module.metrics if isinstance(module, Supervised) else {}
     higher = getattr(metrics[name], "higher_is_better", None) if name in metrics else None
     if higher is None and bool(_HIGHER.search(name)) != bool(_LOWER.search(name)):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 from runner.compression.tensor.calls import Inputs, call, main_output, tensors
 from runner.config.targets import instantiate
 from runner.errors import UserError
+from runner.workload.batch_layout import BatchLayout
 from runner.workload.logits import as_logits, warn_of_probabilities
 from runner.workload.workload import Workload
 
@@ -21,6 +23,13 @@ SCORES = {
     "language_model": ("perplexity", "min"),
 }
 IGNORED = -100
+
+
+def has_target(targets: Tensor) -> Tensor:
+    """Return a mask that is false where a class target says to skip the position."""
+    if targets.is_floating_point():
+        return torch.ones_like(targets, dtype=torch.bool)
+    return targets != IGNORED
 
 
 def _class_axis_first(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,16 +62,22 @@ def _shown(values: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class Supervised(LightningModule):
-    """Logs `val_loss` and `val_<name>` for the score and each of `objective.metrics`."""
+    """Logs `val_loss` and `val_<name>` for the score and each of `objective.metrics`.
+
+    Attributes:
+        observer: is shown the outputs and the targets of each batch that is evaluated.
+    """
 
     def __init__(self, network: nn.Module, workload: Workload) -> None:
         super().__init__()
         self.network = network
         # A closure, so that a callback's deep copy of this module does not copy the data.
-        self._split: Callable[[Any], tuple[Inputs, Any]] = lambda batch: workload.split(batch)
-        self._kind = workload.info.kind
-        self._probabilities = workload.settings.objective.outputs == "probabilities"
-        objective = workload.settings.objective
+        self._split: Callable[[Any], tuple[Inputs, Any]] = lambda batch: workload.layout.split(
+            batch
+        )
+        self._kind = workload.data.info.kind
+        self._probabilities = workload.objective.outputs == "probabilities"
+        objective = workload.objective
         self.loss = instantiate(objective.loss, "objective.loss") if objective.loss else None
         self.metrics = nn.ModuleDict(
             {
@@ -71,10 +86,33 @@ class Supervised(LightningModule):
             }
         )
         # With a loss of the user's own, the outputs need not be class logits or target values.
-        own_score = SCORES[workload.info.kind][0]
+        own_score = SCORES[workload.data.info.kind][0]
         self._judges = self.loss is None or objective.score == own_score
         self._sums: dict[str, float] = {}
         self._count = 0
+        self.observer: Callable[[Tensor, Any], None] | None = None
+
+    def computes(self, score: str) -> bool:
+        """Whether `score` is the built-in one, which `score_terms` can take apart."""
+        return self._judges and score == SCORES[self._kind][0] and score not in self.metrics
+
+    def score_terms(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return [samples, 2]: each sample's sum of hits or losses, and its number of targets."""
+        if self._probabilities:
+            outputs = as_logits(outputs)
+        if self._kind == "language_model":
+            logits, flat_targets = _class_axis_first(outputs, targets.long())
+            terms = F.cross_entropy(logits, flat_targets, ignore_index=IGNORED, reduction="none")
+        elif self._kind == "regression":
+            terms = (outputs.float() - targets.reshape(outputs.shape)).square()
+        else:
+            hits = _loss_and_hits(self._kind, outputs, targets)[1]
+            assert hits is not None
+            terms = hits
+        samples = len(targets)
+        sums = terms.reshape(samples, -1).float().sum(dim=1)
+        counts = has_target(targets).reshape(samples, -1).sum(dim=1)
+        return torch.stack([sums, counts.float()], dim=1).cpu()
 
     def step(self, batch: Any) -> tuple[dict[str, Tensor], Tensor, Any]:
         inputs, targets = self._split(batch)
@@ -101,6 +139,8 @@ class Supervised(LightningModule):
     def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         values, outputs, targets = self.step(batch)
         weight = int(self._weight(targets))
+        if self.observer is not None:
+            self.observer(outputs, targets)
         if batch_idx == 0 and "accuracy" in values and not self._probabilities:
             warn_of_probabilities(outputs)
         self._count += weight
@@ -136,18 +176,17 @@ class Supervised(LightningModule):
         self.log_dict({f"{split}_{name}": value for name, value in means.items()}, batch_size=1)
 
     @staticmethod
-    def _weight(targets: Any) -> Tensor | int:
-        first = tensors(targets)[0]
-        return first.numel() if first.is_floating_point() else (first != IGNORED).sum()
+    def _weight(targets: Any) -> Tensor:
+        return has_target(tensors(targets)[0]).sum()
 
 
 class Predictor(LightningModule):
     """Gives a network's main output for each batch; for a language model, its next tokens."""
 
-    def __init__(self, network: nn.Module, workload: Workload, *, tokens: bool) -> None:
+    def __init__(self, network: nn.Module, layout: BatchLayout, *, tokens: bool) -> None:
         super().__init__()
         self.network = network
-        self._inputs = workload.inputs
+        self._inputs = layout.inputs
         self._tokens = tokens
 
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:

@@ -65,6 +65,10 @@ class Trainers:
                 f"{', '.join(_STRATEGIES)}."
             )
 
+    def argument(self, name: str) -> Any:
+        """Return the configured value of a Trainer argument; None if Lightning's default holds."""
+        return self._configured.get(name)
+
     def processes(self) -> tuple[int, int]:
         """The number of nodes, and of processes on each, that training asks for.
 

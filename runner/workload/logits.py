@@ -1,7 +1,10 @@
 """Read a classifier's outputs as logits, whichever form the model gives them in."""
 
 import warnings
+from collections.abc import Sequence
+from typing import Literal
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -11,8 +14,21 @@ from runner.compression.tensor.packed import clip
 _ENOUGH_OUTPUTS = 16
 
 
-def class_axis(logits: Tensor) -> int:
-    """Guess the axis of the classes: the last for sequences, and the second for images."""
+@attrs.frozen
+class OutputFormat:
+    """What a model's main output holds, and on which axis its classes or channels lie."""
+
+    kind: Literal["logits", "probabilities", "values"]
+    axis: int
+
+
+def class_axis(logits: Tensor, target_shape: Sequence[int] = ()) -> int:
+    """Find the axis of the classes: the one that a sample's targets, if known, do not have."""
+    if tuple(logits.shape[1:-1]) == tuple(target_shape):
+        return -1
+    if tuple(logits.shape[2:]) == tuple(target_shape):
+        return 1
+    # By custom, sequences have their classes last and images second.
     if logits.ndim <= 3:
         return -1
     return 1

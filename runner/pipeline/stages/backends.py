@@ -1,14 +1,13 @@
-"""The ways to run a model: torch, our kernels, and an exported file."""
+"""The ways to run a model: in torch, on our kernels, and from an exported file."""
 
-import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
-from rich import filesize
 from torch import Tensor, nn
 
 from runner.compression.runtime import timing
@@ -22,128 +21,141 @@ from runner.compression.tensor.calls import (
     replace_tensors,
     tensors,
 )
-from runner.errors import UserError
-from runner.exporting.contract import ExportReport, Session
-from runner.pipeline.context import Context
+from runner.config.settings import BenchmarkSettings
+from runner.exporting.contract import Exporter, ExportReport, Session
 from runner.workload.lightning.hooks import replaced
+from runner.workload.workload import Workload
 
-log = logging.getLogger(__name__)
+
+class NotScorableError(Exception):
+    """The module's steps never called the exported file, so their score is not the file's."""
 
 
 @attrs.frozen(kw_only=True)
 class Backend:
-    """`run` answers the benchmark's input; `score` is on the test split, None if it can't be had.
+    """One way to run one model.
 
-    `kernels` names what serves each compressed module, and `reasons` why nothing does.
+    Attributes:
+        run: answers the benchmark's input once.
+        as_module: gives, for the length of a block, a module that computes on this backend.
+        kernels, reasons: what serves each compressed module, or why nothing does.
+        notes: what the exporter has to tell the user.
     """
 
     name: str
     run: Callable[[], object]
-    score: Callable[[], float | None]
+    as_module: Callable[[], AbstractContextManager[nn.Module]]
+    on_gpu: bool = False
     kernels: dict[str, str] = attrs.field(factory=dict)
     reasons: dict[str, str] = attrs.field(factory=dict)
+    notes: list[str] = attrs.field(factory=list)
 
 
-def in_torch(context: Context, model: nn.Module, mode: RuntimeMode) -> Backend:
-    """Converts `model` to `mode`, in place."""
-    on_gpu = mode == RuntimeMode.GPU
-    example = context.workload.example(context.settings.benchmark.batch_size)
-    if on_gpu:
-        model, example = model.cuda(), map_tensors(Tensor.cuda, example)
-    with timing.inference(context.settings.benchmark.threads):
-        convert(model.eval(), mode, example=example)
-    choices = kernel_report(model)
+@attrs.frozen
+class Backends:
+    """Makes backends that all answer the same input. `mode` is the configured runtime mode."""
 
-    def run() -> None:
-        call(model, example)
+    workload: Workload
+    benchmark: BenchmarkSettings
+    mode: RuntimeMode
+
+    def example(self) -> Inputs:
+        """Return the input that is timed."""
+        return self.workload.samples.example(self.benchmark.batch_size)
+
+    def input_shapes(self) -> list[list[int]]:
+        return [list(tensor.shape) for tensor in tensors(self.example())]
+
+    def in_torch(self, model: nn.Module, mode: RuntimeMode) -> Backend:
+        """Convert `model` to `mode`, in place, and run it there."""
+        on_gpu = mode == RuntimeMode.GPU
+        example = self.example()
         if on_gpu:
-            torch.cuda.synchronize()
+            model.cuda()
+            example = map_tensors(Tensor.cuda, example)
+        with timing.inference(self.benchmark.threads):
+            convert(model.eval(), mode, example=example)
+        choices = kernel_report(model)
+        kernels = {name: choice.kernel for name, choice in choices.items() if choice.kernel}
+        reasons = {name: str(choices[name].reason) for name in choices if name not in kernels}
 
-    kernels = {name: choice.kernel for name, choice in choices.items() if choice.kernel}
-    return Backend(
-        name="torch+cuda" if on_gpu else "torch+kernels" if kernels else "torch",
-        run=run,
-        score=lambda: context.evaluate(model, "test", on_cpu=not on_gpu).get("score"),
-        kernels=kernels,
-        reasons={name: str(c.reason) for name, c in choices.items() if not c.kernel},
-    )
+        def run() -> None:
+            call(model, example)
+            if on_gpu:
+                torch.cuda.synchronize()
 
-
-def export_in_use(context: Context) -> Path:
-    """`task=export`. A checkpoint's file gets its own name, beside a packed model's."""
-    if context.exporter is None:
-        raise UserError("exporter: none is set. Choose exporter=onnx.")
-    (model, origin), run = context.model_in_use(), context.run
-    path = run.packed.with_suffix(context.exporter.suffix)
-    if origin != run.packed and run.packed.exists():
-        path = path.with_stem(
-            f"model.{origin.stem.removeprefix('model.') if origin else 'weights'}"
+        name = "torch"
+        if on_gpu:
+            name = "torch+cuda"
+        elif kernels:
+            name = "torch+kernels"
+        return Backend(
+            name=name,
+            run=run,
+            as_module=partial(nullcontext, model),
+            on_gpu=on_gpu,
+            kernels=kernels,
+            reasons=reasons,
         )
-    report = _export(context, model, path)
-    for line in (
-        *report.notes,
-        *(f"{name} is not fused: {why}" for name, why in report.unfused.items()),
-    ):
-        log.info(line)
-    log.info("Wrote %s (%s)", path, filesize.decimal(path.stat().st_size))
-    return path
 
+    def write_file(self, model: nn.Module, exporter: Exporter, path: Path) -> ExportReport:
+        """Export `model`, which is left as it is."""
+        self.workload.layout.require_forward("an export")
+        samples = self.workload.samples
+        return exporter.export(model, samples.example(2), samples.calibration() or (), path)
 
-def _export(context: Context, model: nn.Module, path: Path) -> ExportReport:
-    assert context.exporter is not None
-    workload = context.workload
-    workload.require_forward("an export")
-    return context.exporter.export(model, workload.example(2), workload.calibration() or (), path)
-
-
-def in_file(context: Context, model: nn.Module, path: Path) -> tuple[Backend, ExportReport]:
-    """Export `model` to `path`, and run it from there."""
-    assert context.exporter is not None
-    report = _export(context, model, path)
-    benchmark = context.settings.benchmark
-    session = context.exporter.open(path, benchmark.threads)
-    example = context.workload.example(benchmark.batch_size)
-    with torch.no_grad():
-        outputs = call(model, example)
-    session(example)
-    backend = Backend(
-        name=context.exporter.backend,
-        run=lambda: session(example),
-        score=lambda: _score_session(context, session, example, outputs),
-        kernels=report.kernels,
-        reasons=report.unfused,
-    )
-    return backend, report
-
-
-def _score_session(
-    context: Context, session: Session, example: Inputs, outputs: Any
-) -> float | None:
-    """Score the usual way, with the session in place of the network's forward."""
-    model, calls = context.reloaded(), []
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        calls.append(1)
-        single = isinstance(example, Tensor)
-        answers = iter(
-            session(tensors((args, kwargs))[0] if single else _like(example, args, kwargs))
+    def in_file(self, model: nn.Module, exporter: Exporter, path: Path) -> Backend:
+        """Export `model` to `path`, and run it from there."""
+        report = self.write_file(model, exporter, path)
+        session = exporter.open(path, self.benchmark.threads)
+        example = self.example()
+        session(example)
+        return Backend(
+            name=exporter.backend,
+            run=partial(session, example),
+            as_module=partial(self._served_by, session, model),
+            kernels=report.kernels,
+            reasons=report.unfused,
+            notes=report.notes,
         )
-        return replace_tensors(outputs, answers)
 
-    # A step may call a child, such as `self.net`, that is the whole network.
-    children = model.children() if context.workload.feed else ()
-    doors = [model, *(child for child in children if _answers_alike(child, example, outputs))]
-    with ExitStack() as stack:
-        for door in doors:
-            stack.enter_context(replaced(door, "forward", forward))
-        score = context.evaluate(model, "test", on_cpu=True).get("score")
-    return score if calls else None
+    @contextmanager
+    def _served_by(self, session: Session, model: nn.Module) -> Iterator[nn.Module]:
+        """Put the session in place of the network's forward, so that it is scored as any model."""
+        example = self.example()
+        with torch.no_grad():
+            outputs = call(model.eval(), example)
+        # A LightningModule's step may call a child, such as `self.net`, that is the whole network.
+        entry_modules = [model]
+        if self.workload.layout.route is not None:
+            entry_modules += [c for c in model.children() if _answers_alike(c, example, outputs)]
+        steps_called = False
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            nonlocal steps_called
+            steps_called = steps_called or self.workload.layout.route is None or _in_step(model)
+            return replace_tensors(outputs, session(_shaped_like(example, args, kwargs)))
+
+        with ExitStack() as stack:
+            for module in entry_modules:
+                stack.enter_context(replaced(module, "forward", forward))
+            yield model
+        if not steps_called:
+            raise NotScorableError
 
 
-def _like(example: Inputs, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-    if not isinstance(example, dict):
-        return args
-    return {**dict(zip(example, args, strict=False)), **kwargs}
+def _in_step(module: Any) -> bool:
+    """Whether a Trainer is running one of the LightningModule's evaluation steps."""
+    return module._trainer is not None and bool(module._trainer.evaluating)
+
+
+def _shaped_like(example: Inputs, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+    """Give a call's arguments the form that the example has, which the file was made from."""
+    if isinstance(example, Tensor):
+        return tensors((args, kwargs))[0]
+    if isinstance(example, dict):
+        return {**dict(zip(example, args, strict=False)), **kwargs}
+    return args
 
 
 def _answers_alike(network: nn.Module, example: Inputs, outputs: Any) -> bool:

@@ -1,79 +1,126 @@
-"""Compressing the float model, with or without fine-tuning, into the packed file."""
+"""Compress the float model, with or without fine-tuning, into the packed file."""
 
 import logging
 
+import torch
 from torch import nn
 
-from runner.compression.format.file import save
 from runner.compression.lifecycle import compress, finalize
 from runner.compression.recipe.config import OptimizationConfig
 from runner.compression.runtime.modes import RuntimeMode, change_mode
-from runner.pipeline.context import Context
-from runner.pipeline.stages import search
-from runner.pipeline.stages.train import Outcome, run_fit
+from runner.data.batches import seed_everything
+from runner.exporting.check import difference
+from runner.pipeline.saved_models import SavedModels, save_packed
+from runner.pipeline.stages.search import RecipeSearch
 from runner.runs import digests
 from runner.runs.checkpoints import files
 from runner.runs.checkpoints.decision import CheckpointInfo, StartPoint
+from runner.runs.directory import RunDirectory
+from runner.runs.result import Outcome
 from runner.training.fit import Fit, recipe_model
+from runner.training.fitter import Fitter
+from runner.workload.workload import Workload
 
 log = logging.getLogger(__name__)
 
+# A reloaded model computes the very same. This leaves room for sums in another order.
+_SAME_OUTPUTS = 1e-3
 
-def optimize(context: Context, baseline: CheckpointInfo | None) -> Outcome:
-    run = context.run
-    if run.packed_is_whole() and (not context.search or search.is_recorded(context)):
+
+def optimize(
+    run: RunDirectory,
+    baseline: CheckpointInfo | None,
+    recipe: OptimizationConfig,
+    search: RecipeSearch | None,
+    fitter: Fitter,
+) -> Outcome:
+    """Write model.safetensors, unless it is there already. `baseline` holds the float model."""
+    if run.packed_is_whole() and (search is None or search.is_recorded()):
         return "reused"
-    if context.search:
-        outcome = _searched(context, baseline)
+    run.update(packed_notes=[])
+    if search is None:
+        outcome = _pack(run, baseline, recipe, fitter)
     else:
-        outcome = _pack(context, context.recipe, baseline)
+        outcome = _search_and_pack(run, baseline, search, fitter)
     run.update(packed=digests.of_file(run.packed))
     return outcome
 
 
-def _searched(context: Context, baseline: CheckpointInfo | None) -> Outcome:
-    outcome: Outcome = "resumed" if search.folder_of(context).exists() else "ran"
-    finetune = context.recipe.finetune
-    with search.searched(context, baseline) as found:
-        if finetuned := bool(finetune.epochs or finetune.from_start):
+def _search_and_pack(
+    run: RunDirectory, baseline: CheckpointInfo | None, search: RecipeSearch, fitter: Fitter
+) -> Outcome:
+    outcome: Outcome = "resumed" if run.search.exists() else "ran"
+    finetune = search.own_rules.finetune
+    with search.running(baseline) as found:
+        if finetune.epochs or finetune.from_start:
             recipe = OptimizationConfig.from_dict(found.recipe.as_dict())
             recipe.finetune = finetune
-            _pack(context, recipe, baseline)
-        search.keep(context, found, finetuned=finetuned)
+            _pack(run, baseline, recipe, fitter)
+            finetuned = SavedModels(run, fitter.workload).packed()
+            if search.accepts(finetuned, run.packed.stat().st_size):
+                search.write_recipe(recipe)
+                return outcome
+        found.file().replace(run.packed)
+        search.write_recipe(found.recipe)
     return outcome
 
 
-def _pack(context: Context, recipe: OptimizationConfig, baseline: CheckpointInfo | None) -> Outcome:
+def _pack(
+    run: RunDirectory, baseline: CheckpointInfo | None, recipe: OptimizationConfig, fitter: Fitter
+) -> Outcome:
+    workload = fitter.workload
     outcome: Outcome = "ran"
     if recipe.finetune.epochs or recipe.finetune.from_start:
-        model, outcome = _finetuned(context, recipe, baseline)
+        model, outcome = _finetune(run, baseline, recipe, fitter)
     else:
         log.info("Compressing")
         with change_mode(RuntimeMode.DEFAULT):
-            model = context.workload.model(baseline, {})
-            compress(model.eval(), recipe, context.workload.calibration())
-    save(model, context.run.packed, metadata=context.metadata())
+            model = workload.models.load(baseline)
+            compress(model.eval(), recipe, workload.samples.calibration())
+    save_packed(model, run.packed, workload.data)
+
+    saved_outputs = _repeatable_outputs(model, workload)
+    del model
+    reloaded_outputs = _repeatable_outputs(SavedModels(run, workload).packed(), workload)
+    gap = difference([reloaded_outputs], [saved_outputs])
+    if gap > _SAME_OUTPUTS:
+        note = (
+            f"Loaded from {run.packed.name}, the model's outputs differ by {gap:.1%} from those "
+            "before it was saved; the scores are of the loaded one. It has state that its "
+            "state_dict lacks: register that as a buffer."
+        )
+        run.update(packed_notes=[note])
     return outcome
 
 
-def _finetuned(
-    context: Context, recipe: OptimizationConfig, baseline: CheckpointInfo | None
+def _repeatable_outputs(model: nn.Module, workload: Workload) -> torch.Tensor:
+    seed_everything(0)  # A model that samples must draw the same numbers each time.
+    return workload.samples.try_model(model)
+
+
+def _finetune(
+    run: RunDirectory, baseline: CheckpointInfo | None, recipe: OptimizationConfig, fitter: Fitter
 ) -> tuple[nn.Module, Outcome]:
-    """The model comes from the last checkpoint, so a restart can't change it."""
-    saved = max(files.scan(context.run.finetune), key=lambda saved: saved.next, default=None)
-    outcome: Outcome = "resumed" if saved else "ran"
+    """The model is read back from the last checkpoint, so a restart can't change it."""
+    newest = max(files.scan(run.finetune), key=lambda saved: saved.next, default=None)
+    outcome: Outcome = "ran"
+    position = StartPoint("scratch")
+    if newest is not None:
+        outcome = "resumed"
+        position = StartPoint("own", newest, *newest.next)
     fit = Fit(
         stage="finetune",
-        start=StartPoint("own", saved, *saved.next) if saved else StartPoint("scratch"),
-        last_epoch=recipe.finetune.epochs or context.settings.max_epochs,
-        folder=context.run.finetune,
-        score=context.score,
+        start=position,
+        last_epoch=recipe.finetune.epochs or fitter.settings.max_epochs,
+        folder=run.finetune,
+        score=fitter.score,
         recipe=recipe.as_dict(),
         baseline=baseline,
     )
-    if saved is None or not (saved.stopped or fit.start.epoch > fit.last_epoch):
-        log.info("Fine-tuning at epoch %d, batch %d", fit.start.epoch, fit.start.batch)
-        saved = run_fit(context, fit)
-    model = recipe_model(context.workload, fit, saved)
+
+    if newest is None or not (newest.stopped or position.epoch > fit.last_epoch):
+        log.info("Fine-tuning at epoch %d, batch %d", position.epoch, position.batch)
+        newest = fitter.run_fit(fit)
+    model = recipe_model(fitter.workload, fit, newest)
     finalize(model.eval())
     return model, outcome

@@ -1,10 +1,11 @@
-"""The search from start to end: measure, allocate, check, and write down what was found."""
+"""The search from start to end: measure each module, choose, check, and write down the outcome."""
 
 import logging
 import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -18,231 +19,250 @@ from runner.compression.recipe.config import (
     OptimizationConfig,
 )
 from runner.compression.runtime.modes import RuntimeMode, change_mode
+from runner.config.settings import Settings
 from runner.errors import UserError
-from runner.pipeline.context import Context
-from runner.pipeline.stages.trials import Trials, validation_batches
-from runner.runs import results
+from runner.pipeline.stages.trials import Trials
 from runner.runs.checkpoints.decision import CheckpointInfo
+from runner.runs.result import Result
 from runner.search import latency, record, sensitivity
 from runner.search.allocation import Choice, OptionTable
+from runner.search.budget import Budget
 from runner.search.budget_search import SearchResult, Trial, within_bytes, within_drop
 from runner.search.cache import MeasurementCache
 from runner.search.config import SearchConfig
 from runner.search.probes import ProbeData
-from runner.search.record import Budget, drop_of
 from runner.search.units import Recipes, Unit, open_units
+from runner.training.scorer import Scorer
 from runner.workload.workload import Workload
 
 log = logging.getLogger(__name__)
+
 # Fine-tuning moves the codes' entropy, and with it the file's size.
 _ROOM_FOR_FINETUNING = 0.02
-_LEAST_START = 1e-4
+_LEAST_FIRST_DIVERGENCE = 1e-4
 
 
 @attrs.frozen
-class Found:
+class FoundRecipe:
     """A recipe that keeps the budget without fine-tuning. `file` gives its packed model."""
 
     recipe: OptimizationConfig
     file: Callable[[], Path]
 
 
-def folder_of(context: Context) -> Path:
-    return context.run.path / "optimization"
+@attrs.frozen(kw_only=True)
+class RecipeSearch:
+    """`optimization=auto` for one run.
 
+    Attributes:
+        own_rules: the user's rules, which the search keeps, and their fine-tuning.
+        folder: gets search.json and recipe.yaml.
+        planned_bytes: the predicted size of the file under `own_rules` alone.
+    """
 
-def is_recorded(context: Context) -> bool:
-    return all((folder_of(context) / name).exists() for name in (record.RECORD, record.RECIPE))
+    config: SearchConfig
+    own_rules: OptimizationConfig
+    settings: Settings
+    mode: RuntimeMode
+    folder: Path
+    workload: Workload
+    scorer: Scorer
+    planned_bytes: int
 
+    def check(self, model: nn.Module) -> None:
+        """Refuse before the training what the search could not work with."""
+        if not self.scorer.batch_count("val"):
+            raise UserError(
+                "optimization=auto checks its budget on validation data, and there is none. Give "
+                "the data a validation split, and let trainer.limit_val_batches leave a batch of it."
+            )
+        if self.workload.data.loaders.train is None:
+            raise UserError(
+                "optimization=auto measures on training batches, but the data has no "
+                "train_dataloader."
+            )
+        if not open_units(model, self.own_rules):
+            raise UserError(
+                "optimization=auto has nothing to choose: every module that can be compressed has "
+                "a rule of yours, or the model has none. Remove a rule, or choose optimization=none."
+            )
 
-def judged(context: Context, result: results.Result) -> results.Result:
-    """The result, with the verdict on its budget if it has one."""
-    return record.judged(result, folder_of(context)) if context.search else result
+    def is_recorded(self) -> bool:
+        return all((self.folder / name).exists() for name in (record.RECORD, record.RECIPE))
 
-
-def check(context: Context, model: nn.Module) -> None:
-    """Refuse before the training what the search could not work with."""
-    if not validation_batches(context):
-        raise UserError(
-            "optimization=auto checks its budget on validation data, and there is none. Give the "
-            "data a validation split, and let trainer.limit_val_batches leave a batch of it."
-        )
-    if context.workload.data.train is None:
-        raise UserError(
-            "optimization=auto measures on training batches, but the data has no train_dataloader."
-        )
-    if not open_units(model, context.recipe):
-        raise UserError(
-            "optimization=auto has nothing to choose: every module that can be compressed has a "
-            "rule of yours, or the model has none. Remove a rule, or choose optimization=none."
-        )
-
-
-@contextmanager
-def searched(context: Context, baseline: CheckpointInfo | None) -> Iterator[Found]:
-    """Search, or replay the search from its measurements. The trials' files last for the block."""
-    scratch = folder_of(context) / ".trials"
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(parents=True)
-    try:
-        with change_mode(RuntimeMode.DEFAULT):
-            yield _search(context, baseline, scratch)
-    finally:
+    @contextmanager
+    def running(self, baseline: CheckpointInfo | None) -> Iterator[FoundRecipe]:
+        """Search, or replay the search from its cache. The trials' files last for the block."""
+        scratch = self.folder / ".trials"
         shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
+        try:
+            with change_mode(RuntimeMode.DEFAULT):
+                yield self._search(baseline, scratch)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
+    def accepts(self, finetuned: nn.Module, file_bytes: int) -> bool:
+        """Whether the fine-tuned model keeps the budget too. If not, the record says so."""
+        content = record.read(self.folder)
+        score = self.scorer.score
+        drop = score.drop(content["baseline"]["val_score"], self.scorer.validation_score(finetuned))
+        breaches = Budget(**content["budget"]).breaches(drop, file_bytes, score.name)
+        if breaches:
+            content["notes"].append(
+                f"Fine-tuning broke the budget: {' and '.join(breaches)}. "
+                "The packed model and the recipe are those from before it."
+            )
+            record.write(self.folder, content)
+        return not breaches
 
-def _search(context: Context, baseline: CheckpointInfo | None, scratch: Path) -> Found:
-    search, score = context.search, context.score
-    assert search is not None
-    model = context.workload.model(baseline, {}).eval()
-    store, units = MeasurementCache.of(context.settings, model), open_units(model, context.recipe)
-    recipes, float_size = Recipes(model, context.recipe), float_bytes(model)
-    options = sensitivity.measure(model, units, search.rules, _probe_data(context.workload), store)
-    if search.minimize == "latency":
-        options = latency.timed(
-            model,
-            units,
-            options,
-            store,
-            example=context.workload.example(context.settings.benchmark.batch_size),
-            mode=context.mode,
-            threads=context.settings.benchmark.threads,
+    def write_recipe(self, recipe: OptimizationConfig) -> None:
+        record.write_recipe(self.folder, recipe, Budget(**record.read(self.folder)["budget"]))
+
+    def with_budget_check(self, result: Result) -> Result:
+        """Add whether the budget holds, judged on the result's own figures."""
+        assert result.baseline.val_score is not None
+        drop = self.scorer.score.drop(result.baseline.val_score, result.optimized.val_score)
+        return record.with_budget_check(result, drop, self.folder)
+
+    def _search(self, baseline: CheckpointInfo | None, scratch: Path) -> FoundRecipe:
+        score = self.scorer.score
+
+        # 1. Measure what each candidate does to each unit alone.
+        model = self.workload.models.load(baseline).eval()
+        cache = MeasurementCache.of(self.settings, model)
+        units = open_units(model, self.own_rules)
+        recipes = Recipes(model, self.own_rules)
+        float_size = float_bytes(model)
+        table = self._measure_options(model, units, cache)
+        del model
+
+        # 2. Turn the budget into numbers.
+        trials = Trials(self.workload, self.scorer, baseline, cache, scratch)
+        float_score = trials.float_score()
+        if not math.isfinite(float_score):
+            raise ArithmeticError(f"The float model's validation {score.name} is {float_score}.")
+        budget = Budget(
+            max_drop=self.config.allowed_drop(float_score),
+            max_bytes=self.config.max_bytes,
+            minimize=self.config.minimize,
         )
-    del model
-    table, trials = OptionTable(options), Trials(context, baseline, store, scratch)
-    if not math.isfinite(before := trials.float_score()):
-        raise ArithmeticError(f"The float model's validation {score.name} is {before}.")
-    budget = Budget(
-        max_drop=search.allowed_drop(before), max_bytes=search.max_bytes, minimize=search.minimize
-    )
-
-    def attempt(choice: Choice) -> Trial:
-        file_bytes, after = trials.check(_recipe(recipes, units, table, choice))
         log.info(
-            "A recipe of %s has validation %s %.4f", filesize.decimal(file_bytes), score.name, after
-        )
-        return Trial(
-            choice=choice,
-            bytes=file_bytes,
-            val_score=after,
-            drop=drop_of(before, after, score.mode),
-            divergence=table.total(choice, "divergence"),
-            layer_ms=table.total(choice, "layer_ms") if search.minimize == "latency" else None,
+            "The budget is %s; the float model has validation %s %.4f",
+            budget,
+            score.name,
+            float_score,
         )
 
-    log.info("The budget is %s; the float model has validation %s %.4f", budget, score.name, before)
-    walk = _walk(context, search, table, attempt, before)
-    recipe = _recipe(recipes, units, table, walk.chosen.choice)
-    noise = trials.noise(recipe) if walk.met and budget.max_drop is not None else None
-    content = {
-        "metric": score.name,
-        "mode": score.mode,
-        "budget": attrs.asdict(budget),
-        "met": walk.met,
-        "baseline": {"val_score": before, "bytes": float_size},
-        "noise": noise,
-        "notes": _doubts(budget, noise) if walk.met else [],
-        **record.findings(units, table, walk, budget),
-    }
-    results.write(folder_of(context) / record.RECORD, content)
-    if not walk.met:
-        raise UserError(_nearest(budget, walk.chosen, score.name))
-    return Found(recipe, lambda: trials.file(recipe))
+        # 3. Build and score whole recipes, until the best one within the budget is found.
+        recipe_of = partial(_recipe, recipes, units, table)
 
+        def attempt(choice: Choice) -> Trial:
+            file_bytes, val_score = trials.check(recipe_of(choice))
+            size = filesize.decimal(file_bytes)
+            log.info("A recipe of %s has validation %s %.4f", size, score.name, val_score)
+            layer_ms = None
+            if budget.minimize == "latency":
+                layer_ms = table.total(choice, "layer_ms")
+            return Trial(
+                choice=choice,
+                bytes=file_bytes,
+                val_score=val_score,
+                drop=score.drop(float_score, val_score),
+                divergence=table.total(choice, "divergence"),
+                layer_ms=layer_ms,
+            )
 
-def _probe_data(workload: Workload) -> ProbeData:
-    train, calibration = workload.data.train, workload.calibration()
-    assert train is not None and calibration is not None
-    try:
-        has_classes = workload.info.kind != "regression"
-    except UserError:  # A LightningModule's batches need not have targets.
-        has_classes = False
-    outputs = workload.settings.objective.outputs if has_classes else "values"
-    return ProbeData(train=train, calibration=calibration, inputs=workload.inputs, outputs=outputs)
+        found = self._search_budget(table, attempt, budget, float_score)
+        recipe = recipe_of(found.chosen.choice)
+
+        # 4. Write down what was tried, also if nothing keeps the budget.
+        noise = None
+        notes = []
+        if found.met and budget.max_drop is not None:
+            noise = trials.noise(recipe)
+            notes = budget.noise_warnings(noise)
+        content = {
+            "metric": score.name,
+            "mode": score.mode,
+            "budget": attrs.asdict(budget),
+            "met": found.met,
+            "baseline": {"val_score": float_score, "bytes": float_size},
+            "noise": noise,
+            "notes": notes,
+            **record.findings(units, table, found, budget),
+        }
+        record.write(self.folder, content)
+        if not found.met:
+            raise UserError(budget.why_unreachable(found.chosen, score.name))
+        return FoundRecipe(recipe, partial(trials.file, recipe))
+
+    def _measure_options(
+        self, model: nn.Module, units: Sequence[Unit], cache: MeasurementCache
+    ) -> OptionTable:
+        workload = self.workload
+        train = workload.data.loaders.train
+        calibration = workload.samples.calibration()
+        assert train is not None and calibration is not None
+        data = ProbeData(
+            train=train,
+            calibration=calibration,
+            inputs=workload.layout.inputs,
+            outputs=workload.output_format(model).kind,
+        )
+        options = sensitivity.measure(model, units, self.config.rules, data, cache)
+        if self.config.minimize == "latency":
+            benchmark = self.settings.benchmark
+            options = latency.timed(
+                model,
+                units,
+                options,
+                cache,
+                example=workload.samples.example(benchmark.batch_size),
+                mode=self.mode,
+                threads=benchmark.threads,
+            )
+        return OptionTable(options)
+
+    def _search_budget(
+        self,
+        table: OptionTable,
+        attempt: Callable[[Choice], Trial],
+        budget: Budget,
+        float_score: float,
+    ) -> SearchResult:
+        if budget.max_drop is not None:
+            # For a perplexity, the divergence is about the share by which it grows.
+            share = budget.max_drop / (abs(float_score) or 1.0)
+            return within_drop(
+                table,
+                attempt,
+                budget.max_drop,
+                start=min(max(share, _LEAST_FIRST_DIVERGENCE), 1.0),
+                goal={"size": "bytes", "latency": "layer_ms"}[budget.minimize],
+                max_bytes=budget.max_bytes or math.inf,
+            )
+
+        assert budget.max_bytes is not None
+        other_bytes = self.planned_bytes - table.total(table.least("divergence"), "bytes")
+        finetune = self.own_rules.finetune
+        if finetune.epochs or finetune.from_start:
+            tighter = int(budget.max_bytes * (1 - _ROOM_FOR_FINETUNING))
+            found = within_bytes(table, attempt, tighter, rest=other_bytes)
+            if found.met:
+                return found
+        return within_bytes(table, attempt, budget.max_bytes, rest=other_bytes)
 
 
 def _recipe(
     recipes: Recipes, units: Sequence[Unit], table: OptionTable, choice: Choice
 ) -> OptimizationConfig:
-    rules = (options[index].rule for options, index in zip(table.units, choice, strict=True))
-    configs = (ModuleOptimizationConfig.from_dict(rule) if rule else None for rule in rules)
-    recipe = recipes.with_choices(dict(zip(units, configs, strict=True)))
+    """Join one choice for each unit to the user's rules, without their fine-tuning."""
+    chosen: dict[Unit, ModuleOptimizationConfig | None] = dict.fromkeys(units)
+    for unit, options, index in zip(units, table.units, choice, strict=True):
+        rule = options[index].rule
+        if rule:
+            chosen[unit] = ModuleOptimizationConfig.from_dict(rule)
+    recipe = recipes.with_choices(chosen)
     recipe.finetune = FinetuneConfig()
     return recipe
-
-
-def _walk(
-    context: Context,
-    search: SearchConfig,
-    table: OptionTable,
-    attempt: Callable[[Choice], Trial],
-    before: float,
-) -> SearchResult:
-    if (allowed := search.allowed_drop(before)) is not None:
-        return within_drop(
-            table,
-            attempt,
-            allowed,
-            # For a perplexity, the divergence is about the share by which it grows.
-            start=min(max(allowed / (abs(before) or 1.0), _LEAST_START), 1.0),
-            goal="layer_ms" if search.minimize == "latency" else "bytes",
-            max_bytes=search.max_bytes or math.inf,
-        )
-    assert search.max_bytes is not None
-    rest = context.plan.bytes - table.total(table.least("divergence"), "bytes")
-    finetune = context.recipe.finetune
-    if finetune.epochs or finetune.from_start:
-        tighter = int(search.max_bytes * (1 - _ROOM_FOR_FINETUNING))
-        if (walk := within_bytes(table, attempt, tighter, rest=rest)).met:
-            return walk
-    return within_bytes(table, attempt, search.max_bytes, rest=rest)
-
-
-def _doubts(budget: Budget, noise: float | None) -> list[str]:
-    if budget.max_drop is None or (noise is not None and 2 * noise <= budget.max_drop):
-        return []
-    why = (
-        "its noise can't be told" if noise is None else f"the drop is uncertain by {2 * noise:.2g}"
-    )
-    return [
-        f"The validation set is too small for a budget of {budget.max_drop:.4g}: {why}. On new "
-        "data the drop may be larger. Give it more samples, or raise optimization.max_drop."
-    ]
-
-
-def _nearest(budget: Budget, nearest: Trial, metric: str) -> str:
-    outcome = f"{nearest.bytes} bytes, with validation {metric} {nearest.val_score:.4f}"
-    if budget.max_drop is not None and not nearest.drop <= budget.max_drop:
-        return (
-            f"optimization.max_drop: {budget.max_drop:.4g} can't be met. Your own rules alone "
-            f"give {outcome}. Loosen them, or set the nearest budget that can be met: "
-            f"optimization.max_drop={nearest.drop}."
-        )
-    among = "" if budget.max_drop is None else f" within a drop of {budget.max_drop:.4g}"
-    return (
-        f"optimization.max_bytes: {budget.max_bytes} can't be met. The smallest file{among} takes "
-        f"{outcome}. The nearest budget that can be met is optimization.max_bytes={nearest.bytes}."
-    )
-
-
-def keep(context: Context, found: Found, *, finetuned: bool) -> None:
-    """Make the search's model the run's, unless that is `finetuned` and keeps the budget too."""
-    folder = folder_of(context)
-    content, recipe = record.read(folder), OptimizationConfig.from_dict(found.recipe.as_dict())
-    budget = Budget(**content["budget"])
-    breaches = []
-    if finetuned:
-        after = context.evaluate(context.reloaded(), "val").get("score")
-        drop = drop_of(content["baseline"]["val_score"], after, context.score.mode)
-        breaches = budget.breaches(drop, context.run.packed.stat().st_size, context.score.name)
-    if breaches:
-        content["notes"].append(
-            f"Fine-tuning broke the budget: {' and '.join(breaches)}. "
-            "The packed model and the recipe are those from before it."
-        )
-        results.write(folder / record.RECORD, content)
-    if finetuned and not breaches:
-        recipe.finetune = context.recipe.finetune
-    else:
-        found.file().replace(context.run.packed)
-    record.write_recipe(folder, recipe, budget)

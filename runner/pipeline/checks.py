@@ -1,0 +1,76 @@
+"""Refuse, before any training, what would otherwise fail during it or after it."""
+
+import logging
+
+from torch import nn
+
+from runner.compression.recipe.config import OptimizationConfig
+from runner.config.settings import Node
+from runner.errors import UserError, suggest
+from runner.pipeline.stages.search import RecipeSearch
+from runner.training import optimizers
+from runner.training.fit import optimizer_nodes
+from runner.training.fitter import Fitter
+from runner.workload.models import is_lightning
+
+log = logging.getLogger(__name__)
+
+
+def check_run(fitter: Fitter, recipe: OptimizationConfig, search: RecipeSearch | None) -> None:
+    """Try out the Trainer, each stage's network, the optimizers and the monitored metrics."""
+    settings = fitter.settings
+    workload = fitter.workload
+    fitter.trainers.processes()
+    model = workload.models.new_model()
+    if search:
+        search.check(model)
+    for stage in settings.pretrain:
+        workload.models.new_model(stage.model)
+
+    _check_fits(fitter, recipe, model)
+    if recipe.finetune.distillation:
+        workload.layout.require_forward("distillation")
+    if is_lightning(model):
+        log.info("%s brings its own loss, optimizers and schedulers", type(model).__name__)
+    if settings.max_epochs:
+        _check_monitors(fitter, is_lightning(model))
+
+
+def _check_fits(fitter: Fitter, recipe: OptimizationConfig, model: nn.Module) -> None:
+    settings = fitter.settings
+    finetune = recipe.finetune
+    finetunes = bool(finetune.epochs or finetune.from_start)
+    if (settings.max_epochs or finetunes) and fitter.workload.data.loaders.train is None:
+        raise UserError("data: it has no train_dataloader. Set trainer.max_epochs=0.")
+    if finetune.from_start and not (finetune.epochs or settings.max_epochs):
+        raise UserError(
+            "optimization.finetune.from_start: the recipe trains from the first step, but "
+            "trainer.max_epochs is 0. Set optimization.finetune.epochs, or from_start=false."
+        )
+
+    if settings.max_epochs and not is_lightning(model):
+        optimizers.configure(model.parameters(), *optimizer_nodes(settings, None), 10)
+    if finetunes:
+        optimizers.configure(model.parameters(), *optimizer_nodes(settings, recipe), 10)
+
+
+def _check_monitors(fitter: Fitter, has_own_steps: bool) -> None:
+    settings = fitter.settings
+    nodes: dict[str, Node] = {
+        f"callbacks.{name}": node for name, node in settings.callbacks.items() if node
+    }
+    if not has_own_steps:
+        nodes["scheduler"] = settings.scheduler
+    logged: tuple[str, ...] = ()
+    if fitter.workload.data.loaders.val is not None:
+        logged = fitter.score.monitors
+
+    for path, node in nodes.items():
+        name = node.get("monitor")
+        if not isinstance(name, str) or name in logged:
+            continue
+        if has_own_steps and not name.startswith("val"):
+            continue  # What a LightningModule logs in training is not known yet.
+        if not logged:
+            raise UserError(f'{path}.monitor: "{name}" needs validation data.')
+        raise UserError(f'{path}.monitor: "{name}" is not logged.{suggest(name, logged)}')

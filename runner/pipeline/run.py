@@ -1,0 +1,43 @@
+"""A whole run, from top to bottom."""
+
+import attrs
+
+from runner.pipeline.context import Context
+from runner.pipeline.stages.export import export
+from runner.pipeline.stages.measure import measure
+from runner.pipeline.stages.optimize import optimize
+from runner.pipeline.stages.train import train
+from runner.runs.result import Result
+
+
+def run_stages(context: Context) -> Result:
+    """Train, compress, export and measure. The stages meet in the files of the run directory."""
+    run = context.run
+    search = context.search
+
+    # 1. Train the float model, or go on from its checkpoints.
+    checkpoint, trained = train(run, context.fitter)
+
+    # 2. Compress it into model.safetensors, by the recipe or by a search for one.
+    optimized = optimize(run, checkpoint, context.recipe, search, context.fitter)
+
+    # 3. Load that file, and write each exporter's file from it.
+    packed_model = context.saved_models.packed()
+    exports = export(packed_model, run.packed, context.exporters, context.backends)
+
+    # 4. Score and time each file against the float model.
+    result = measure(
+        run,
+        checkpoint,
+        packed_model,
+        exports,
+        exporters=context.exporters,
+        backends=context.backends,
+        scorer=context.scorer,
+        settings=context.settings,
+    )
+    if search:
+        result = search.with_budget_check(result)
+
+    stages = {"train": trained, "optimize": optimized}
+    return attrs.evolve(result, stages=stages, trainer_builds=context.trainers.builds)

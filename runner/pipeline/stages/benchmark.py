@@ -1,0 +1,77 @@
+"""Do `task=benchmark`: time a run's model on every backend, and count its operations."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from runner.compression.lifecycle import detach
+from runner.compression.runtime.speedup import Speed
+from runner.compression.tensor.calls import Inputs, call
+from runner.exporting.contract import Exporter
+from runner.pipeline.stages.backends import Backends
+from runner.pipeline.stages.export import ExportedFile, export
+from runner.pipeline.stages.race import race
+
+
+def benchmark(
+    model: nn.Module, exporters: Mapping[str, Exporter], backends: Backends, output_root: Path
+) -> dict[str, Any]:
+    """Return the content of benchmark.json. This changes `model`."""
+    notes = []
+    contestants = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for file in export(model, Path(scratch, "model"), exporters, backends).values():
+            if isinstance(file, ExportedFile):
+                contestants.append(file.backend)
+            else:
+                notes.append(f"The export failed: {file.error}")
+    contestants.append(backends.in_torch(model, backends.mode))
+
+    # A float model's time does not depend on its weights, so its checkpoint need not be there.
+    float_model = backends.workload.models.new_model().eval()
+    raced = race(float_model, contestants, exporters, backends, output_root, seconds=1.0)
+
+    batch_size = backends.benchmark.batch_size
+    detach(model.cpu())
+    return {
+        "batch_size": batch_size,
+        "threads": backends.benchmark.threads,
+        "input_shapes": backends.input_shapes(),
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "macs": _count_macs(model, backends.workload.samples.example(1)),
+        "float_backends": {name: _times(speed, batch_size) for name, speed in raced.floats.items()},
+        "backends": {
+            name: _times(speed, batch_size) | _speedup(speed)
+            for name, speed in raced.speeds.items()
+        },
+        "notes": [*notes, *(note.text for note in raced.notes)],
+    }
+
+
+def _count_macs(model: nn.Module, example: Inputs) -> int:
+    # Fused attention, which torch takes without gradients, hides its products from the counter.
+    with FlopCounterMode(display=False) as counter, torch.enable_grad():
+        call(model, example)
+    return counter.get_total_flops() // 2
+
+
+def _times(speed: Speed, batch_size: int) -> dict[str, Any]:
+    return {
+        "p50_ms": speed.latency.p50,
+        "p90_ms": speed.latency.p90,
+        "p99_ms": speed.latency.p99,
+        "samples_per_second": 1000 * batch_size / speed.latency.p50,
+    }
+
+
+def _speedup(speed: Speed) -> dict[str, Any]:
+    return {
+        "speedup": speed.speedup,
+        "speedup_interval": list(speed.interval),
+        "unsteady": speed.unsteady,
+    }

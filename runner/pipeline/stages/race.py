@@ -1,0 +1,65 @@
+"""Time a model's backends against the fastest runtime of the float model."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import attrs
+from torch import nn
+
+from runner.compression.runtime import speedup
+from runner.compression.runtime.modes import RuntimeMode
+from runner.compression.runtime.speedup import Speed
+from runner.exporting.contract import Exporter
+from runner.pipeline.stages.backends import Backend, Backends
+from runner.pipeline.stages.export import ExportedFile, export
+from runner.runs import contention
+from runner.runs.result import Note
+
+
+@attrs.frozen(kw_only=True)
+class RaceResult:
+    """Speeds by the backend's name. All speed-ups are over `floats[fastest_float]`."""
+
+    floats: dict[str, Speed]
+    speeds: dict[str, Speed]
+    fastest_float: str
+    contended: bool
+    notes: list[Note]
+
+
+def race(
+    float_model: nn.Module,
+    contestants: Sequence[Backend],
+    exporters: Mapping[str, Exporter],
+    backends: Backends,
+    output_root: Path,
+    seconds: float = 0.25,
+) -> RaceResult:
+    """Race `contestants` against the float model, in torch and in each exporter's runtime."""
+    notes = []
+    floats = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for file in export(float_model, Path(scratch, "float"), exporters, backends).values():
+            if isinstance(file, ExportedFile):
+                floats.append(file.backend)
+            else:
+                notes.append(Note(f"The float model was timed in torch only: {file.error}"))
+    on_gpu = backends.mode == RuntimeMode.GPU
+    floats.append(backends.in_torch(float_model, backends.mode if on_gpu else RuntimeMode.DEFAULT))
+
+    references = {f"float {backend.name}": backend.run for backend in floats}
+    runs = references | {backend.name: backend.run for backend in contestants}
+    contended = contention.others_at_work(output_root)
+    standings = speedup.compare(runs, references, backends.benchmark.threads, seconds)
+    contended = contended or contention.others_at_work(output_root)
+    if contended:
+        notes.append(Note(contention.NOTE, "contended"))
+
+    return RaceResult(
+        floats={backend.name: standings.speeds[f"float {backend.name}"] for backend in floats},
+        speeds={backend.name: standings.speeds[backend.name] for backend in contestants},
+        fastest_float=standings.reference.removeprefix("float "),
+        contended=contended,
+        notes=notes,
+    )

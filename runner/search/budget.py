@@ -1,0 +1,63 @@
+"""The limits that a search has to keep, and what to tell the user about them."""
+
+import attrs
+
+from runner.search.budget_search import Trial
+
+
+@attrs.frozen(kw_only=True)
+class Budget:
+    """The limits in force; None where there is none."""
+
+    max_drop: float | None
+    max_bytes: int | None
+    minimize: str
+
+    def __str__(self) -> str:
+        limits = []
+        if self.max_drop is not None:
+            limits.append(f"a drop of {self.max_drop:.4g}")
+        if self.max_bytes is not None:
+            limits.append(f"{self.max_bytes} bytes")
+        return " and ".join(limits)
+
+    def breaches(self, drop: float, file_bytes: int, metric: str) -> list[str]:
+        """Describe each limit that a model with this drop and this size breaks."""
+        found = []
+        if self.max_drop is not None and not drop <= self.max_drop:
+            found.append(f"validation {metric} is worse by {drop:.4g}, over {self.max_drop:.4g}")
+        if self.max_bytes is not None and file_bytes > self.max_bytes:
+            found.append(f"the file takes {file_bytes} bytes, over {self.max_bytes}")
+        return found
+
+    def noise_warnings(self, noise: float | None) -> list[str]:
+        """Warn if the drop's standard error, `noise`, is too large to tell that the limit holds."""
+        assert self.max_drop is not None
+        if noise is None:
+            why = "its noise can't be told"
+        elif 2 * noise > self.max_drop:
+            why = f"the drop is uncertain by {2 * noise:.2g}"
+        else:
+            return []
+        return [
+            f"The validation set is too small for a budget of {self.max_drop:.4g}: {why}. On new "
+            "data the drop may be larger. Give it more samples, or raise optimization.max_drop."
+        ]
+
+    def why_unreachable(self, nearest: Trial, metric: str) -> str:
+        """Explain that no recipe keeps the limits, and name the nearest ones that can be kept."""
+        outcome = f"{nearest.bytes} bytes, with validation {metric} {nearest.val_score:.4f}"
+        within = ""
+        if self.max_drop is not None:
+            if not nearest.drop <= self.max_drop:
+                return (
+                    f"optimization.max_drop: {self.max_drop:.4g} can't be met. Your own rules "
+                    f"alone give {outcome}. Loosen them, or set the nearest budget that can be "
+                    f"met: optimization.max_drop={nearest.drop}."
+                )
+            within = f" within a drop of {self.max_drop:.4g}"
+        return (
+            f"optimization.max_bytes: {self.max_bytes} can't be met. The smallest file{within} "
+            f"takes {outcome}. The nearest budget that can be met is "
+            f"optimization.max_bytes={nearest.bytes}."
+        )

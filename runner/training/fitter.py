@@ -1,0 +1,46 @@
+"""Run a fit in this process, or in one process for each device."""
+
+from pathlib import Path
+
+import attrs
+
+from runner.config.settings import Node, Settings
+from runner.errors import UserError
+from runner.runs.checkpoints import files
+from runner.runs.checkpoints.decision import CheckpointInfo
+from runner.training import distributed
+from runner.training import fit as fitting
+from runner.training.scoring import Score
+from runner.training.trainers import Trainers
+from runner.workload.workload import Workload
+
+
+@attrs.frozen
+class Fitter:
+    """What all fits of a run have in common. `trainer_objects` are arguments given in Python."""
+
+    settings: Settings
+    directory: Path
+    workload: Workload
+    trainers: Trainers
+    trainer_objects: Node
+    score: Score
+
+    def run_fit(self, fit: fitting.Fit) -> CheckpointInfo:
+        """Train to the end of `fit`, and return its last checkpoint."""
+        nodes, devices = self.trainers.processes()
+        if nodes * devices > 1 or self.trainers.wants_ddp():
+            distributed.launch(
+                self.settings, self.directory, self.trainer_objects, fit, nodes, devices
+            )
+        else:
+            fitting.run(self.settings, self.workload, self.trainers, fit)
+
+        written = [saved for saved in files.scan(fit.folder) if saved.epoch <= fit.last_epoch]
+        newest = max(written, key=lambda saved: saved.next, default=None)
+        if newest is None or newest.batch is not None or newest.pretrain != fit.pretrain:
+            raise UserError(
+                f"trainer: its limits left no step for the {fit.stage} stage. "
+                "Raise trainer.max_steps or trainer.limit_train_batches."
+            )
+        return newest

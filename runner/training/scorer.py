@@ -1,0 +1,159 @@
+"""Score any model of a run on its validation or test split."""
+
+import math
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from typing import Any, Literal
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from runner.compression.tensor.calls import call, main_output, tensors
+from runner.data.batches import Batches, FirstBatches
+from runner.training.scoring import Score, as_lightning, evaluate, find_score
+from runner.training.supervised import Supervised, has_target
+from runner.training.trainers import Trainers
+from runner.workload.answers import Answers, paired_error
+from runner.workload.lightning.quiet import probe_trainer
+from runner.workload.logits import OutputFormat
+from runner.workload.workload import Workload
+
+Split = Literal["val", "test"]
+
+_FOLDS = 8
+
+
+@attrs.frozen
+class Evaluation:
+    """One model on the test split: its score, and the answers that others are compared with."""
+
+    score: float | None
+    answers: Answers
+
+
+class Scorer:
+    """Every score goes through Lightning's loops, so a module's own steps and hooks apply."""
+
+    def __init__(self, workload: Workload, trainers: Trainers) -> None:
+        self._workload = workload
+        self._trainers = trainers
+
+    @cached_property
+    def score(self) -> Score:
+        """The metric that judges the model. Finding it proves that the model gives it."""
+        return find_score(self._workload.models.new_model(), self._workload)
+
+    def metrics(self, model: nn.Module, split: Split) -> dict[str, float]:
+        """Return the model's metrics, with the one that judges it also under "score"."""
+        return self._run_loop(as_lightning(model, self._workload), split, on_cpu=False)
+
+    def validation_score(self, model: nn.Module) -> float | None:
+        return self.metrics(model, "val").get("score")
+
+    def evaluate(self, model: nn.Module, form: OutputFormat, *, on_cpu: bool = False) -> Evaluation:
+        """Score the model on the test split, and keep its answers."""
+        answers = Answers()
+        module = as_lightning(model, self._workload)
+        by_sample = isinstance(module, Supervised) and module.computes(self.score.name)
+
+        def observe(outputs: Tensor, targets: Any) -> None:
+            assert isinstance(module, Supervised)
+            answers.add(outputs, form, has_target(tensors(targets)[0]))
+            if by_sample:
+                answers.terms.append(module.score_terms(outputs, targets))
+
+        if isinstance(module, Supervised):
+            module.observer = observe
+        score = self._run_loop(module, "test", on_cpu=on_cpu).get("score")
+
+        # A module's own step shows neither its outputs nor the parts of its score.
+        if not isinstance(module, Supervised):
+            with torch.no_grad():
+                for batch in self._scored_batches("test"):
+                    outputs = call(model.eval(), self._workload.layout.inputs(batch))
+                    answers.add(main_output(outputs), form)
+        if not by_sample and self.batch_count("test") > 1:
+            scores = self.fold_scores(model, "test")
+            answers.terms.append(torch.tensor([[fold_score, 1.0] for fold_score in scores]))
+        return Evaluation(score, answers)
+
+    def drop_error(self, evaluation: Evaluation, reference: Evaluation) -> float | None:
+        """Return the standard error of the difference between two scores on the test split."""
+        error = paired_error(evaluation.answers, reference.answers)
+        workload = self._workload
+        is_built_in = (
+            workload.layout.route is None and self.score.name not in workload.objective.metrics
+        )
+        if error and evaluation.score and is_built_in and self.score.name == "perplexity":
+            # Its terms are logarithms, so their error is relative.
+            return error * evaluation.score
+        return error
+
+    def batch_count(self, split: Split) -> int:
+        """Count the batches that a score is made from, under the Trainer's limit."""
+        batches = self._batches(split)
+        if batches is None:
+            return 0
+        uses_test_limit = split == "test" or self.score.loop == "test"
+        key = "limit_test_batches" if uses_test_limit else "limit_val_batches"
+        limit = self._trainers.argument(key)
+        if limit is None:
+            return batches.count
+        if isinstance(limit, int):
+            return min(limit, batches.count)
+        return int(batches.count * limit)
+
+    def folds(self, split: Split) -> Iterator[list[Any]]:
+        """Divide the scored batches into a few parts of about equal length."""
+        count = self.batch_count(split)
+        parts = min(_FOLDS, count)
+        batches = self._scored_batches(split)
+        for part in range(parts):
+            length = (part + 1) * count // parts - part * count // parts
+            yield list(islice(batches, length))
+
+    def fold_scores(self, model: nn.Module, split: Split) -> list[float]:
+        """Score each fold alone. Their spread gives a standard error for any metric."""
+        trainer = probe_trainer()
+        module = as_lightning(model.eval(), self._workload)
+        datamodule = self._workload.data.loaders.module
+        scores = []
+        for fold in self.folds(split):
+            batches = FirstBatches(fold, len(fold))
+            score = self.score.pick(
+                evaluate(trainer, module, batches, self._loop(split), datamodule)
+            )
+            scores.append(math.nan if score is None else score)
+        return scores
+
+    def _batches(self, split: Split) -> Batches | None:
+        batches: Batches | None = getattr(self._workload.data.loaders, split)
+        return batches
+
+    def _scored_batches(self, split: Split) -> Iterator[Any]:
+        batches = self._batches(split)
+        if batches is None:
+            return iter(())
+        return islice(batches, self.batch_count(split))
+
+    def _loop(self, split: Split) -> str:
+        """Name the Trainer's method that logs the score; a module may have only one of the two."""
+        return self.score.loop or {"val": "validate", "test": "test"}[split]
+
+    def _run_loop(self, module: Any, split: Split, *, on_cpu: bool) -> dict[str, float]:
+        batches = self._batches(split)
+        if batches is None:
+            return {}
+        loop = self._loop(split)
+        as_test = loop == "validate" and split == "test"
+        trainer = self._trainers.for_scoring(on_cpu=on_cpu, as_test=as_test)
+        metrics = evaluate(trainer, module, batches, loop, self._workload.data.loaders.module)
+        if as_test:
+            metrics = {re.sub("^val_", "test_", name): value for name, value in metrics.items()}
+        score = self.score.pick(metrics)
+        if score is not None:
+            metrics["score"] = score
+        return metrics

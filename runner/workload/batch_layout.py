@@ -1,0 +1,110 @@
+"""Split a batch into the model's inputs and its targets."""
+
+import inspect
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from runner.compression.tensor.calls import Inputs
+from runner.errors import UserError, suggest
+
+if TYPE_CHECKING:
+    from runner.workload.lightning.forward_discovery import ForwardRoute
+
+_USUAL_TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+class BatchLayout:
+    """Knows which parts of a batch the model takes. It learns that from the first model built.
+
+    Attributes:
+        route: for a LightningModule, how to call it as its own step does; else None.
+    """
+
+    def __init__(self, target_key: str | None) -> None:
+        self._target_key = target_key
+        self._forward_parameters: Mapping[str, inspect.Parameter] = {}
+        self.route: ForwardRoute | None = None
+        self._probe: nn.Module
+
+    def learn_forward(self, model: nn.Module) -> None:
+        """Note the arguments of `forward`, to match them with the keys of a dict batch."""
+        self._forward_parameters = inspect.signature(model.forward).parameters
+
+    def learn_route(self, probe: nn.Module, batch: Any) -> None:
+        """Watch a LightningModule's step. That may leave traces, so use `probe` for nothing else."""
+        from runner.workload.lightning.forward_discovery import find_route
+
+        self._probe = probe.eval()
+        self.route = find_route(probe, batch, self._own_inputs)
+
+    @property
+    def runs_whole_step(self) -> bool:
+        """Whether the model can only be called through its step, which also computes its loss."""
+        return self.route is not None and self.route.route == "step"
+
+    def require_forward(self, purpose: str) -> None:
+        if self.runs_whole_step:
+            raise UserError(
+                f"model: {purpose} needs a forward that computes what the module's step does. "
+                "Write one, and call it as self(x) in the step."
+            )
+
+    def inputs(self, batch: Any) -> Inputs:
+        """Return what `forward` receives for a batch."""
+        if self.route is None:
+            return self._own_inputs(batch)
+        return self.route.inputs(self._probe, batch, self._own_inputs)
+
+    def split(self, batch: Any) -> tuple[Inputs, Any]:
+        """Return the inputs as the batch holds them, and the targets."""
+        if isinstance(batch, Mapping):
+            key = self._find_target_key(batch)
+            inputs = {name: value for name, value in batch.items() if name != key}
+            return self._matched_to_forward(inputs), batch[key]
+        if not isinstance(batch, list | tuple) or len(batch) < 2:
+            raise UserError(
+                "data: a batch must be (inputs, targets), (input, input, ..., targets) or a dict. "
+                "For anything else, write the steps in a LightningModule."
+            )
+        *arguments, targets = batch
+        if len(arguments) > 1:
+            return tuple(arguments), targets
+        if isinstance(arguments[0], Mapping):
+            return self._matched_to_forward(arguments[0]), targets
+        return arguments[0], targets
+
+    def _own_inputs(self, batch: Any) -> Inputs:
+        return self.split(batch)[0]
+
+    def _find_target_key(self, batch: Mapping[str, Any]) -> str:
+        candidates: tuple[str, ...] = _USUAL_TARGET_KEYS
+        if self._target_key:
+            candidates = (self._target_key,)
+        for key in candidates:
+            if key in batch:
+                return key
+        raise UserError(
+            "objective.target: name the key of a batch that holds its targets."
+            f"{suggest(self._target_key or '', batch)}"
+        )
+
+    def _matched_to_forward(self, inputs: Mapping[str, Any]) -> Inputs:
+        """Pass by name what `forward` names, and with `**kwargs` every other tensor too."""
+        parameters = self._forward_parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        if any(name in parameters for name in inputs):
+            return {
+                name: value
+                for name, value in inputs.items()
+                if name in parameters or (takes_any and isinstance(value, Tensor))
+            }
+        if takes_any or not parameters:
+            return dict(inputs)
+
+        # No name matches, so `forward` takes the only tensor, or else the whole dict.
+        tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
+        if len(tensors) == 1:
+            return tensors[0]
+        return (dict(inputs),)

@@ -1,0 +1,101 @@
+"""The data of a run: its loaders, and what they say about the task."""
+
+import json
+from functools import cached_property
+from typing import Any
+
+import attrs
+
+from runner.compression.tensor.calls import tensors
+from runner.config.settings import Settings
+from runner.config.targets import instantiate
+from runner.data import splits
+from runner.data.source import DataInfo
+from runner.data.splits import Loaders
+from runner.errors import UserError
+from runner.workload.batch_layout import BatchLayout
+
+
+class RunData:
+    """Reads nothing until it is asked, and imports Lightning only for a Lightning class.
+
+    Attributes:
+        source: None if the data comes from a LightningDataModule or from the model itself.
+        stored_info: from a packed model. With it, a model can be built without reading the data.
+    """
+
+    def __init__(self, settings: Settings, layout: BatchLayout) -> None:
+        self._settings = settings
+        self._layout = layout
+        self.source = splits.make_source(settings.data)
+        self.stored_info: DataInfo | None = None
+
+    @cached_property
+    def loaders(self) -> Loaders:
+        if self.source is None:
+            return self._lightning_loaders()
+        loaders = splits.of_source(self.source, self._settings)
+        if self.stored_info and _as_json(loaders.info) != _as_json(self.stored_info):
+            raise UserError(
+                "data: its classes, shape or preprocessing are not those that the packed "
+                "model was made with. For new files, use task=predict predict.input=FILE."
+            )
+        return loaders
+
+    @cached_property
+    def first_batch(self) -> Any:
+        """The first batch of the test split."""
+        for batch in self.loaders.test.head(1):
+            return batch
+        raise UserError("data: the test split is empty.")
+
+    @cached_property
+    def info(self) -> DataInfo:
+        """What a data source says of itself; for a data module, what its batches show."""
+        return self.stored_info or self.loaders.info or self._info_from_batches()
+
+    @property
+    def info_if_known(self) -> DataInfo | None:
+        """`info`, or None for batches that only the user's LightningModule understands."""
+        try:
+            return self.info
+        except UserError:
+            if self.source is not None:
+                raise
+            return None
+
+    def _lightning_loaders(self) -> Loaders:
+        from lightning.pytorch import LightningModule
+
+        from runner.workload.lightning.quiet import isolate_lightning, probe_trainer
+
+        settings = self._settings
+        with isolate_lightning():
+            trainer = probe_trainer()
+        if settings.data["_target_"] is not None:
+            return splits.of_datamodule(settings, trainer)
+        model = instantiate(settings.model, "model")
+        if not isinstance(model, LightningModule):
+            raise UserError("data=from_model needs a LightningModule with its own loaders.")
+        model.trainer = trainer
+        return splits.of_hooks(model, settings, settings.data.get("batch_size"))
+
+    def _info_from_batches(self) -> DataInfo:
+        inputs, targets = self._layout.split(self.first_batch)
+        if not tensors(inputs) or not tensors(targets):
+            raise UserError("data: the inputs and the targets of a batch must hold tensors.")
+        shape = tuple(tensors(inputs)[0].shape[1:])
+        targets = tensors(targets)[0]
+        if targets.is_floating_point():
+            return DataInfo(kind="regression", input_shape=shape, num_outputs=targets[0].numel())
+
+        classes = getattr(self.loaders.module, "num_classes", 0)
+        model_needs_count = self._settings.model.get("num_outputs", 0) is None
+        if not classes and model_needs_count:
+            batches = self.loaders.train or self.loaders.test
+            classes = 1 + max(int(self._layout.split(batch)[1].max()) for batch in batches)
+        return DataInfo(kind="classification", input_shape=shape, num_outputs=classes)
+
+
+def _as_json(info: Any) -> str:
+    return json.dumps(attrs.asdict(info), sort_keys=True)
