@@ -63,7 +63,7 @@ def finished_result(settings: Settings, run: RunDirectory) -> Result | None:
 
 
 def record_failure(run: RunDirectory, error: str, invocation: Invocation) -> None:
-    """Write a failure as the result. It never replaces a finished one, or one of a later release."""
+    """Write a failure as the result. It never replaces a finished or a newer release's one."""
     # A full disk must not hide the failure's own cause.
     with suppress(OSError, json_files.NewerFormatError):
         if not result_file.finished(run.result):

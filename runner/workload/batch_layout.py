@@ -33,7 +33,7 @@ class BatchLayout:
         self._forward_parameters = inspect.signature(model.forward).parameters
 
     def learn_route(self, probe: nn.Module, batch: Any) -> None:
-        """Watch a LightningModule's step. That may leave traces, so use `probe` for nothing else."""
+        """Watch a LightningModule's step. That may leave traces in `probe`, so set it aside."""
         from runner.workload.lightning.forward_discovery import find_route
 
         self._probe = probe.eval()

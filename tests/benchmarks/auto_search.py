@@ -21,7 +21,6 @@ import runner
 from runner.pipeline.stages.train import train
 from runner.pipeline.stages.trials import Trials
 from runner.search.cache import MeasurementCache
-from runner.search.record import drop_of
 from runner.search.units import find_units, label
 from runner.workload.lightning.quiet import isolate_lightning
 
@@ -71,11 +70,11 @@ def peak_of(work):
 
 def best_uniform(context, checkpoint, record, hopeless):
     """Its bytes and rule, and how many were built."""
-    model = context.workload.model(checkpoint, {})
+    model = context.workload.models.load(checkpoint)
     units, store = find_units(model), MeasurementCache.of(context.settings, model)
     del model
     ranked = []
-    for rule in context.search.rules:
+    for rule in context.search_config.rules:
         rows = [
             next(c for c in module["candidates"] if same(c["rule"], unit.serving(rule)))
             for unit, module in zip(units, record["modules"], strict=True)
@@ -85,14 +84,14 @@ def best_uniform(context, checkpoint, record, hopeless):
     before, allowed = record["baseline"]["val_score"], record["budget"]["max_drop"]
     passed, built = [], 0
     with tempfile.TemporaryDirectory() as folder:
-        trials = Trials(context, checkpoint, store, Path(folder))
+        trials = Trials(context.workload, context.scorer, checkpoint, store, Path(folder))
         for listed, divergence, rule in sorted(ranked, key=lambda entry: entry[0]):
             # The listed sizes of large weights come from samples, so near ones are built too.
             if passed and listed > 1.01 * passed[0][0]:
                 break
             if divergence <= hopeless * ours["divergence"]:
                 size, after = trials.check(runner.OptimizationConfig(rule))
-                drop, built = drop_of(before, after, record["mode"]), built + 1
+                drop, built = context.scorer.score.drop(before, after), built + 1
                 logging.info("%s: %d bytes, drop %.4f", label(rule.as_dict()), size, drop)
                 if drop <= allowed:
                     passed.append((listed, size, label(rule.as_dict())))
@@ -109,17 +108,17 @@ def row(name, case, root):
     plain = runner.Runner(runner.compose(words))
     plain.train()
     context = plain._context
-    checkpoint = train(context)[0]
-    model = context.workload.model(checkpoint, {}).eval()
-    float_test, pass_peak = peak_of(lambda: context.evaluate(model, "test")["score"])
-    float_val, pass_seconds = timed(lambda: context.evaluate(model, "val")["score"])
+    checkpoint = train(context.run, context.fitter)[0]
+    model = context.workload.models.load(checkpoint).eval()
+    float_test, pass_peak = peak_of(lambda: context.scorer.metrics(model, "test")["score"])
+    float_val, pass_seconds = timed(lambda: context.scorer.metrics(model, "val")["score"])
     model = None
 
     allowed = case.drop * (float_val if case.relative else 1)
     job = runner.Runner(runner.compose([*words, f"optimization.max_drop={allowed:.6g}"]))
     job.train()
     (model, seconds), peak = peak_of(lambda: timed(job.optimize))
-    val, test = (context.evaluate(model, split)["score"] for split in ("val", "test"))
+    val, test = (context.scorer.metrics(model, split)["score"] for split in ("val", "test"))
     model = None
     size = (job.directory / "model.safetensors").stat().st_size
     record = json.loads((job.directory / "optimization" / "search.json").read_text())
@@ -128,8 +127,8 @@ def row(name, case, root):
         name,
         f"{float_val:.4f}",
         f"{allowed:.4f}",
-        f"{drop_of(float_val, val, record['mode']):.4f}",
-        f"{drop_of(float_test, test, record['mode']):.4f}",
+        f"{context.scorer.score.drop(float_val, val):.4f}",
+        f"{context.scorer.score.drop(float_test, test):.4f}",
         f"{record['baseline']['bytes']:,}",
         f"{size:,}",
         f"{uniform:,} ({rule}; {built} built)" if uniform else "none keeps the budget",

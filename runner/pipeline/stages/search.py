@@ -74,7 +74,7 @@ class RecipeSearch:
         if not self.scorer.batch_count("val"):
             raise UserError(
                 "optimization=auto checks its budget on validation data, and there is none. Give "
-                "the data a validation split, and let trainer.limit_val_batches leave a batch of it."
+                "the data a validation split, and let trainer.limit_val_batches leave a batch."
             )
         if self.workload.data.loaders.train is None:
             raise UserError(
@@ -84,7 +84,8 @@ class RecipeSearch:
         if not open_units(model, self.own_rules):
             raise UserError(
                 "optimization=auto has nothing to choose: every module that can be compressed has "
-                "a rule of yours, or the model has none. Remove a rule, or choose optimization=none."
+                "a rule of yours, or the model has none. Remove a rule, or choose "
+                "optimization=none."
             )
 
     def is_recorded(self) -> bool:
