@@ -6,6 +6,7 @@ classes: null  # the labels in the order of the model's outputs, or `sorted`
 ignore: []
 categorical: []  # columns whose numbers are categories
 standardize: true
+encoding: null  # such as cp1251; null: Unicode, else a guess with a warning
 decimal: null  # point or comma; null: from the file
 text: null  # the column that a Hugging Face model reads
 length: null  # tokens of a text; null: the longest one's, up to 512

@@ -15,7 +15,10 @@ from runner.plugin_api import NewInputs
 
 @attrs.frozen(eq=False, slots=False)
 class Arrays(Dataset[Any]):
-    """Some `rows` of inputs and targets; splits share the tensors. `prepare` maps a batch."""
+    """Some `rows` of `inputs` and `targets`, so that all splits share the same tensors.
+
+    `prepare` turns a batch of stored inputs, such as 8-bit pixels, into the model's inputs.
+    """
 
     inputs: Tensor | dict[str, Tensor]
     targets: Tensor
@@ -36,21 +39,26 @@ class Arrays(Dataset[Any]):
         return inputs[0], targets[0]
 
     def fetch(self, indices: Tensor) -> tuple[Any, Tensor]:
+        """Return a whole batch of inputs and targets."""
         rows = self.rows[indices]
         if isinstance(self.inputs, dict):
             return {name: values[rows] for name, values in self.inputs.items()}, self.targets[rows]
         inputs = self.inputs.index_select(0, rows)
-        return self.prepare(inputs) if self.prepare else inputs, self.targets[rows]
+        if self.prepare:
+            inputs = self.prepare(inputs)
+        return inputs, self.targets[rows]
 
     def take(self, indices: NDArray[np.int64]) -> "Arrays":
         return attrs.evolve(self, rows=self.rows[indices])
 
     def target_scale(self) -> tuple[tuple[float, ...], ...] | None:
-        """The value of `DataInfo.target_scale`."""
+        """Return the value of `DataInfo.target_scale`."""
         if not self.targets.is_floating_point():
             return None
-        std, mean = torch.std_mean(self.targets[self.rows].flatten(1).double(), 0, correction=0)
-        return tuple(zip(mean.tolist(), std.where(std > 0, 1).tolist(), strict=True))
+        targets = self.targets[self.rows].flatten(1).double()
+        std, mean = torch.std_mean(targets, 0, correction=0)
+        std = std.where(std > 0, 1)
+        return tuple(zip(mean.tolist(), std.tolist(), strict=True))
 
 
 def unlabelled(
@@ -58,5 +66,6 @@ def unlabelled(
     names: list[str],
     prepare: Callable[[Tensor], Tensor] | None = None,
 ) -> NewInputs:
+    """Wrap inputs to predict on, with zeros in place of targets."""
     samples = Arrays(inputs, torch.zeros(len(names), dtype=torch.int64), prepare=prepare)
     return NewInputs(samples=samples, names=names)

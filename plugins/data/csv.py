@@ -44,6 +44,7 @@ class Csv(DataSource):
     ignore: tuple[Name, ...] = ()
     categorical: tuple[Name, ...] = ()
     standardize: bool = True
+    encoding: str | None = None
     decimal: Decimal | None = None
     text: Name | None = None
     length: Positive | None = None
@@ -54,7 +55,9 @@ class Csv(DataSource):
     def load(self) -> Splits:
         files = split_files(self.path, ".csv")
         target = self._target_name(files["train"])
-        tables = [read_table(file, [target], "data.target: ") for file in files.values()]
+        tables = [
+            read_table(file, [target], "data.target: ", self.encoding) for file in files.values()
+        ]
         first = tables[0]
         columns = self._input_columns(first, target)
         text = self._text_column(first, columns)
@@ -101,18 +104,23 @@ class Csv(DataSource):
         recorded = info.preprocessing
         inputs: Tensor | dict[str, Tensor]
         if "text" in recorded:
-            table = read_table(path, [recorded["text"]], "predict.input: ")
+            table = read_table(path, [recorded["text"]], "predict.input: ", self.encoding)
             texts = [table.column(recorded["text"])]
             inputs = tokenize(texts, recorded["tokenizer"], info.input_shape[0])
         else:
             features = recorded["columns"]
-            table = read_table(path, [feature["name"] for feature in features], "predict.input: ")
+            table = read_table(
+                path, [feature["name"] for feature in features], "predict.input: ", self.encoding
+            )
             inputs = encode(table, features, self._numbers(table, features, []))
         return unlabelled(inputs, [f"line {line}" for line in table.lines])
 
     def _target_name(self, file: Path) -> str:
         if self.target is None:
-            names = [column.name for column in read_table(file, []).columns.values()]
+            names = [
+                column.name
+                for column in read_table(file, [], encoding=self.encoding).columns.values()
+            ]
             raise UserError(
                 f"data.target: is not set. Name the column to predict.{suggest('', names)}"
             )

@@ -1,6 +1,5 @@
 """The 1,797 handwritten digits of 8 by 8 pixels that come with scikit-learn (UCI; Alpaydin)."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
 import attrs
@@ -23,11 +22,14 @@ class Digits(DataSource):
     num_workers: Count = 0
 
     def load(self) -> Splits:
-        table = _table()
-        images = torch.from_numpy(table[:, :-1]).reshape(-1, 1, 8, 8) / _LARGEST_VALUE
-        labels = table[:, -1].astype(np.int64)
+        from sklearn.datasets import load_digits  # slow to import, and `read_inputs` needs none
+
+        pixels, labels = load_digits(return_X_y=True)
+        images = torch.from_numpy(pixels).float().reshape(-1, 1, 8, 8) / _LARGEST_VALUE
+        labels = labels.astype(np.int64)
         samples = Arrays(images, torch.from_numpy(labels))
-        train, val, test = map(samples.take, divide(labels, {"train": len(labels)}, "digits"))
+        split_rows = divide(labels, {"train": len(labels)}, "digits")
+        train, val, test = map(samples.take, split_rows)
         info = DataInfo(
             kind="classification",
             input_shape=(1, 8, 8),
@@ -39,16 +41,3 @@ class Digits(DataSource):
 
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
         return read_images_or_arrays(path, info)
-
-
-def _table() -> np.ndarray:
-    """A row for each digit: its pixels, then its label."""
-    # Importing scikit-learn takes a second or two, so its file is read directly while it is there.
-    spec = find_spec("sklearn")
-    if spec and spec.origin:
-        file = Path(spec.origin).parent / "datasets" / "data" / "digits.csv.gz"
-        if file.is_file():
-            return np.loadtxt(file, delimiter=",", dtype=np.float32)
-    from sklearn.datasets import load_digits
-
-    return np.column_stack(load_digits(return_X_y=True)).astype(np.float32)

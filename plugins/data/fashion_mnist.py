@@ -60,7 +60,8 @@ class FashionMNIST(DataSource):
 
     def load(self) -> Splits:
         folder = self._folder()
-        train, test = _read_split(folder, "train"), _read_split(folder, "t10k")
+        train = _read_split(folder, "train")
+        test = _read_split(folder, "t10k")
         train, val = map(train.take, hold_out(train.targets.numpy(), _VAL_SHARE))
         if self.augment:
             train = attrs.evolve(train, prepare=_flip_and_shift)
@@ -71,7 +72,7 @@ class FashionMNIST(DataSource):
             class_names=CLASSES,
             preprocessing=_PIXELS.as_dict(),
         )
-        return Splits(train=train, val=val if len(val) else None, test=test, info=info)
+        return Splits(train=train, val=val or None, test=test, info=info)
 
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
         return read_images_or_arrays(path, info)
@@ -120,11 +121,13 @@ def _read_split(folder: Path, split: str) -> Arrays:
 
 
 def _read_idx(path: Path, shape: tuple[int, ...]) -> Tensor:
-    """An IDX file of bytes: a magic number, the size of each axis, then the values."""
-    path = path if path.is_file() else path.with_suffix(".gz")
+    """Read an IDX file of bytes: a magic number, the size of each axis, then the values."""
+    if not path.is_file():
+        path = path.with_suffix(".gz")
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            magic, count, *sides = np.frombuffer(file.read(8 + 4 * len(shape)), ">u4").tolist()
+            header = file.read(8 + 4 * len(shape))
+            magic, count, *sides = np.frombuffer(header, ">u4").tolist()
             if (magic, *sides) != (0x801 + len(shape), *shape):
                 raise ValueError("its header is wrong")
             if not 0 < count * _SIDE**2 <= _MAX_BYTES:
@@ -132,7 +135,8 @@ def _read_idx(path: Path, shape: tuple[int, ...]) -> Tensor:
             values = np.empty((count, *shape), np.uint8)
             # In parts, because gzip makes a copy of whatever is read at once.
             parts = np.array_split(values.reshape(-1), 64)
-            if sum(file.readinto(part.data) for part in parts) != values.size or file.read(1):
+            bytes_read = sum(file.readinto(part.data) for part in parts)
+            if bytes_read != values.size or file.read(1):
                 raise ValueError("its length is wrong")
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise UserError(
@@ -143,9 +147,13 @@ def _read_idx(path: Path, shape: tuple[int, ...]) -> Tensor:
 
 
 def _flip_and_shift(images: Tensor) -> Tensor:
+    """Flip half of the [batch, 1, 28, 28] images, and shift each by a few pixels."""
     count = len(images)
-    rows, columns = torch.randint(2 * _SHIFT + 1, (2, count, 1)) + torch.arange(_SIDE)
-    columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
+    offsets = torch.randint(2 * _SHIFT + 1, (2, count, 1))
+    rows, columns = offsets + torch.arange(_SIDE)
+    flipped = torch.rand(count, 1) < 0.5
+    columns = torch.where(flipped, columns.flip(1), columns)
     padded = functional.pad(images[:, 0], (_SHIFT,) * 4)
-    moved = padded[torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]]
+    samples = torch.arange(count)
+    moved = padded[samples[:, None, None], rows[:, :, None], columns[:, None, :]]
     return _PIXELS(moved.unsqueeze(1))

@@ -32,6 +32,7 @@ from .images.pictures import (
     process,
     read_pictures,
     report_strays,
+    with_channels,
 )
 from .images.pixels import Pixels
 from .locations import existing, visible
@@ -97,24 +98,17 @@ class ImageFolder(DataSource):
         train, val, test = (
             Pictures([files[row] for row in rows], targets[rows].tolist(), info) for rows in parts
         )
-        return Splits(train=train, val=val if len(val) else None, test=test, info=info)
+        return Splits(train=train, val=val or None, test=test, info=info)
 
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
         return read_pictures(path, info)
 
     def _preprocessing(self, files: list[str]) -> tuple[tuple[int, ...], dict[str, Any]]:
-        sizes, grey = _inspect_all(files)
+        """Return the shape of an input, and the value of `DataInfo.preprocessing`."""
+        sizes, all_grey = _inspect_all(files)
         if self.pretrained:
-            key = "data.pretrained"
-            processor = from_pretrained("AutoImageProcessor", self.pretrained, key, backend="pil")
-            grey = (
-                getattr(from_pretrained("AutoConfig", self.pretrained, key), "num_channels", 3) == 1
-            )
-            shape = process(processor, decode(files[0]).convert("L" if grey else "RGB")).shape
-            settings = json.loads(processor.to_json_string())
-            recorded = {"class": type(processor).__name__, "settings": settings}
-            return tuple(shape), {"processor": recorded}
-        channels = self.channels or (1 if grey else 3)
+            return _pretrained_preprocessing(self.pretrained, files[0])
+        channels = self.channels or (1 if all_grey else 3)
         refuse(
             f"data.{key}={list(values)}: needs 1 value, or one for each of {channels} channel(s)."
             for key, values in (("mean", self.mean), ("std", self.std))
@@ -122,48 +116,74 @@ class ImageFolder(DataSource):
         )
         size = next(iter(sizes))
         if self.size or len(sizes) > 1 or max(size) > _LARGEST_DEFAULT_SIDE:
-            side = self.size or min(median_low(map(min, sizes.elements())), _LARGEST_DEFAULT_SIDE)
-            size = side, side
-        return (channels, *size), Pixels(self.mean or (0.0,), self.std or (1.0,)).as_dict()
+            median_side = median_low(map(min, sizes.elements()))
+            side = self.size or min(median_side, _LARGEST_DEFAULT_SIDE)
+            size = (side, side)
+        pixels = Pixels(self.mean or (0.0,), self.std or (1.0,))
+        return (channels, *size), pixels.as_dict()
+
+
+def _pretrained_preprocessing(name: str, example: str) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """Record the model's image processor, and the shape that it gives the `example` file."""
+    processor = from_pretrained("AutoImageProcessor", name, "data.pretrained", backend="pil")
+    config = from_pretrained("AutoConfig", name, "data.pretrained")
+    image = with_channels(decode(example), getattr(config, "num_channels", 3))
+    shape = process(processor, image).shape
+    settings = json.loads(processor.to_json_string())
+    return tuple(shape), {"processor": {"class": type(processor).__name__, "settings": settings}}
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
+    """Return the folder of each split. Without split folders, `root` is the training split."""
     folders = [entry for entry in visible(root) if entry.is_dir()]
     splits = named_splits(folders)
     # A class may be called "train", too: beside "plane" and "car", and with no folders in it.
-    if not splits or (len(splits) == 1 and not any(e.is_dir() for e in visible(splits["train"]))):
-        if nested := [f for f in folders if f.name.lower() in ("test", "testing", "training")]:
-            inner = visible(nested[0])
-            if inner and all(entry.is_dir() for entry in inner):
-                raise UserError(
-                    f"{nested[0]}: looks like a split, but there is no folder named train. Name "
-                    "the splits train, val and test, or give this folder as data.path."
-                )
+    if len(splits) == 1 and not any(entry.is_dir() for entry in visible(splits["train"])):
+        splits = {}
+    if not splits:
+        _refuse_split_without_train(folders)
         return {"train": root}
-    if others := [folder.name for folder in folders if folder not in splits.values()]:
-        log.warning("%s: %s not used. Splits are named train, val, test.", root, ", ".join(others))
+    unused = [folder.name for folder in folders if folder not in splits.values()]
+    if unused:
+        log.warning("%s: %s not used. Splits are named train, val, test.", root, ", ".join(unused))
     return splits
 
 
+def _refuse_split_without_train(folders: list[Path]) -> None:
+    for folder in folders:
+        if folder.name.lower() not in ("test", "testing", "training"):
+            continue
+        entries = visible(folder)
+        if entries and all(entry.is_dir() for entry in entries):
+            raise UserError(
+                f"{folder}: looks like a split, but there is no folder named train. Name "
+                "the splits train, val and test, or give this folder as data.path."
+            )
+        return
+
+
 def _class_images(folder: Path, strays: list[str]) -> dict[str, list[str]]:
+    """Return the image files of each class. Other files are added to `strays`."""
     by_class = {}
     for entry in visible(folder):
         if not entry.is_dir():
             strays.append(str(entry))
-        elif images := find_images(entry, strays):
-            by_class[entry.name] = images
-        else:
+            continue
+        images = find_images(entry, strays)
+        if not images:
             # Skipping it would shift the numbers of the classes after it.
             raise UserError(f"{entry}: has no images. Add some, or remove the folder.")
+        by_class[entry.name] = images
     if not by_class:
         raise UserError(f"{folder}: has no class folders. Give {_LAYOUT}, as in cat/1.jpg.")
     return by_class
 
 
 def _inspect_all(files: list[str]) -> tuple[Counter[tuple[int, int]], bool]:
-    """How many images have each size, and whether all are grey. Unreadable ones are named."""
+    """Count the images of each size, and tell whether all are grey. Refuse unreadable ones."""
     sizes: Counter[tuple[int, int]] = Counter()
-    all_grey, problems = True, []
+    all_grey = True
+    problems = []
     for file in track(files, "Checking images"):
         try:
             size, grey = inspect(file)

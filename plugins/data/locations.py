@@ -1,4 +1,4 @@
-"""Finding the files that `data.path` names."""
+"""Find the files that `data.path` names."""
 
 from pathlib import Path
 
@@ -8,20 +8,22 @@ from .splitting import named_splits
 
 
 def existing(value: str | Path | None, what: str, key: str = "data.path") -> Path:
+    """Return the path that the config `key` gives. Messages ask for `what` it should be."""
     if not value:
         raise UserError(f"{key}: is not set. Give {what}, as in {key}=PATH.")
     path = Path(value)
-    if not path.exists():
-        near = [entry.name for entry in visible(path.parent)] if path.parent.is_dir() else []
-        hint = suggest(path.name, near)
-        raise UserError(
-            f"{key}={value}: does not exist. Give {what}.{hint if hint.endswith('?') else ''}"
-        )
-    return path
+    if path.exists():
+        return path
+    message = f"{key}={value}: does not exist. Give {what}."
+    if path.parent.is_dir():
+        hint = suggest(path.name, [entry.name for entry in visible(path.parent)])
+        if hint.endswith("?"):  # a near name, not a list of the whole folder
+            message += hint
+    raise UserError(message)
 
 
 def visible(folder: Path) -> list[Path]:
-    """The folder's entries in order, without those that systems and editors leave behind."""
+    """List the folder's entries in order, without those that systems and editors leave behind."""
     try:
         entries = sorted(folder.iterdir(), key=lambda entry: entry.name)
     except OSError as error:
@@ -31,11 +33,12 @@ def visible(folder: Path) -> list[Path]:
 
 
 def split_files(value: str | None, extension: str) -> dict[str, Path]:
-    """One file as `train`, or a folder's file for each split."""
+    """Return the file of each split. A single file is the training split."""
     what = f"a {extension} file, or a folder with train{extension} and test{extension}"
     path = existing(value, what)
     if not path.is_dir():
         return {"train": path}
-    if files := named_splits(entry for entry in visible(path) if entry.is_file()):
-        return files
-    raise UserError(f"data.path={value}: has no train{extension}. Give {what}.")
+    files = named_splits(entry for entry in visible(path) if entry.is_file())
+    if not files:
+        raise UserError(f"data.path={value}: has no train{extension}. Give {what}.")
+    return files

@@ -1,4 +1,4 @@
-"""Which samples are for training, validation and testing. The run's seed plays no part."""
+"""Divide samples into training, validation and test splits. The run's seed plays no part."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,25 +16,29 @@ _SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", 
 
 
 def hold_out(groups: ArrayLike, share: float) -> tuple[Rows, Rows]:
-    """Indices that are kept, and a `share` held out evenly over the groups, such as classes.
+    """Return the indices that are kept, and a `share` held out evenly over the groups.
 
-    Every group keeps a sample, so no label is held out whole.
+    Groups are classes, as a rule. Every group keeps a sample, so no label is held out whole.
     """
     _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     # RandomState's stream is frozen, so a split outlives numpy's versions.
     random = np.random.RandomState(0)
     shuffled = random.permutation(len(group))
     order = shuffled[np.argsort(group[shuffled], kind="stable")]
+    # Number the samples within each group, in shuffled order.
+    group_starts = sizes.cumsum() - sizes
     rank = np.empty(len(group))
-    rank[order] = np.arange(len(group)) - np.repeat(sizes.cumsum() - sizes, sizes)
-    place = np.where(rank > 0, (rank + random.rand(len(sizes))[group]) / sizes[group], -1)
+    rank[order] = np.arange(len(group)) - np.repeat(group_starts, sizes)
+    # Spread each group's samples from 0 to 1, and hold out the highest. Its first always stays.
+    jitter = random.rand(len(sizes))
+    priority = np.where(rank > 0, (rank + jitter[group]) / sizes[group], -1)
     count = min(round(share * len(group)), len(group) - len(sizes))
-    held, kept = np.split(np.argsort(-place, kind="stable"), [count])
+    held, kept = np.split(np.argsort(-priority, kind="stable"), [count])
     return np.sort(kept), np.sort(held)
 
 
 def divide(groups: NDArray[Any], given: dict[str, int], where: object) -> tuple[Rows, Rows, Rows]:
-    """Training, validation and test rows of samples that stand in the order of `given`.
+    """Return the training, validation and test rows of samples that stand in the order of `given`.
 
     `given` counts the samples of each split that the user made. The others come out of `train`,
     except that a validation split with no test split beside it is used for testing.
@@ -46,21 +50,24 @@ def divide(groups: NDArray[Any], given: dict[str, int], where: object) -> tuple[
     for name, share in (("test", TEST_SHARE), ("val", VAL_SHARE)):
         if name not in rows:
             kept, held = hold_out(groups[rows["train"]], share)
-            rows["train"], rows[name] = rows["train"][kept], rows["train"][held]
+            rows[name] = rows["train"][held]
+            rows["train"] = rows["train"][kept]
     if not len(rows["test"]):
         raise UserError(f"{where}: has too few samples to hold out a test split. Add more.")
     return rows["train"], rows["val"], rows["test"]
 
 
 def named_splits(entries: Iterable[Path]) -> dict[str, Path]:
-    """The entries named like a split, with or without extensions; none unless one is `train`."""
+    """Pick the entries named like a split, whatever their extension; none if `train` is absent."""
     found: dict[str, Path] = {}
     for entry in sorted(entries):
-        if split := _SPLITS.get(entry.name.partition(".")[0].lower()):
-            if split in found:
-                raise UserError(f"{found[split]} and {entry} are both the {split} split. Keep one.")
-            found[split] = entry
-    splits: dict[str, Path] = {
-        name: found[name] for name in ("train", "val", "test") if name in found
-    }
-    return splits if "train" in splits else {}
+        stem = entry.name.partition(".")[0]
+        split = _SPLITS.get(stem.lower())
+        if split is None:
+            continue
+        if split in found:
+            raise UserError(f"{found[split]} and {entry} are both the {split} split. Keep one.")
+        found[split] = entry
+    if "train" not in found:
+        return {}
+    return {split: found[split] for split in ("train", "val", "test") if split in found}

@@ -34,6 +34,7 @@ _PIECE = re.compile(r".{1,100000}(?:\Z|(?<=\S)(?= \S))|.{1,100000}", re.DOTALL)
 @attrs.frozen(kw_only=True)
 class Text(DataSource):
     path: str | None = None
+    encoding: str | None = None
     length: Positive = 128
     pretrained: str | None = None
     batch_size: Positive = 4
@@ -41,16 +42,20 @@ class Text(DataSource):
 
     def load(self) -> Splits:
         files = split_files(self.path, ".txt")
-        vocabulary = self._vocabulary()
+        vocabulary_size = self._vocabulary_size()
         encode = _encoder(self.pretrained)
-        parts = {split: encode(read_text(file)) for split, file in files.items()}
+        parts = {
+            split: encode(read_text(file, encoding=self.encoding)) for split, file in files.items()
+        }
         if "test" not in parts and "val" in parts:
-            parts["test"], files["test"] = parts.pop("val"), files["val"]
+            parts["test"] = parts.pop("val")
+            files["test"] = files["val"]
         held = max(len(parts["train"]) // _HELD_OUT, self.length + 1)
         sizes = {split: len(tokens) for split, tokens in parts.items()}
         for split in ("test", "val"):
             if split not in parts:
-                parts["train"], parts[split] = parts["train"][:-held], parts["train"][-held:]
+                parts[split] = parts["train"][-held:]
+                parts["train"] = parts["train"][:-held]
         for split, count in sizes.items():
             if len(parts[split]) <= self.length:
                 raise UserError(
@@ -61,13 +66,14 @@ class Text(DataSource):
         info = DataInfo(
             kind="language_model",
             input_shape=(self.length,),
-            num_outputs=vocabulary,
+            num_outputs=vocabulary_size,
             preprocessing={"tokenizer": self.pretrained},
         )
         return Splits(train=train, val=val, test=test, info=info)
 
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
-        text = read_text(existing(path, "a text file", "predict.input"))
+        existing(path, "a text file", "predict.input")
+        text = read_text(path, encoding=self.encoding)
         tokens = _encoder(info.preprocessing["tokenizer"])(text)
         if not len(tokens):
             raise UserError(f"predict.input={path}: is empty. Give a file with text.")
@@ -77,14 +83,16 @@ class Text(DataSource):
         names = [f"tokens {start + 1}-{start + length}" for start in starts]
         return unlabelled(tokens.unfold(0, length, 1)[starts], names)
 
-    def _vocabulary(self) -> int:
+    def _vocabulary_size(self) -> int:
+        """Return the number of tokens, having checked that the model takes `length` of them."""
         if not self.pretrained:
             return 256
         config = from_pretrained("AutoConfig", self.pretrained, "data.pretrained").get_text_config()
-        if self.length > (getattr(config, "max_position_embeddings", None) or self.length):
+        longest = getattr(config, "max_position_embeddings", None)
+        if longest and self.length > longest:
             raise UserError(
-                f"data.length={self.length}: {self.pretrained} takes at most "
-                f"{config.max_position_embeddings} tokens. Lower it."
+                f"data.length={self.length}: {self.pretrained} takes at most {longest} tokens. "
+                "Lower it."
             )
         return int(config.vocab_size)
 
@@ -94,20 +102,21 @@ class Text(DataSource):
 
 
 def _encoder(pretrained: str | None) -> Callable[[str], Tensor]:
-    """From text to the model's tokens or, without a tokenizer, to UTF-8 bytes."""
+    """Return a function from text to the model's tokens or, without a model, to UTF-8 bytes."""
     if not pretrained:
-        return lambda text: torch.from_numpy(
-            np.frombuffer(text.encode(), np.uint8).astype(np.int64)
-        )
+        return _utf8_bytes
     tokenizer = load_tokenizer(pretrained)
 
     def encode(text: str) -> Tensor:
-        pieces = [
-            torch.tensor(
-                tokenizer.encode(piece, add_special_tokens=False, verbose=False), dtype=torch.int64
-            )
-            for piece in track(_PIECE.findall(text) or [""], "Tokenizing")
-        ]
-        return torch.cat(pieces)
+        tokens = []
+        for piece in track(_PIECE.findall(text) or [""], "Tokenizing"):
+            ids = tokenizer.encode(piece, add_special_tokens=False, verbose=False)
+            tokens.append(torch.tensor(ids, dtype=torch.int64))
+        return torch.cat(tokens)
 
     return encode
+
+
+def _utf8_bytes(text: str) -> Tensor:
+    values = np.frombuffer(text.encode(), np.uint8)
+    return torch.from_numpy(values.astype(np.int64))

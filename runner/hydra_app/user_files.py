@@ -1,4 +1,4 @@
-"""Hydra's view of a user's config folder, read with our own checks of the text."""
+"""Show Hydra a user's config folder, whose files are read with our own checks of the text."""
 
 from pathlib import Path
 
@@ -46,10 +46,12 @@ class UserFiles(ConfigSource):
     def is_group(self, config_path: str) -> bool:
         # A folder without configs, such as weights/, must not turn `weights=w.pt` into a choice.
         folder = Path(self.path, config_path)
-        return folder.is_dir() and (
-            not config_path
-            or any(any(folder.glob(f"{depth}*{s}")) for depth in ("", "*/") for s in _SUFFIXES)
-        )
+        if not folder.is_dir():
+            return False
+        if not config_path:
+            return True
+        patterns = [f"{depth}*{suffix}" for depth in ("", "*/") for suffix in _SUFFIXES]
+        return any(any(folder.glob(pattern)) for pattern in patterns)
 
     def is_config(self, config_path: str) -> bool:
         return self._file(config_path) is not None

@@ -1,6 +1,7 @@
-"""Strict structuring of plain data into attrs classes, with every problem in one message."""
+"""Build attrs classes from plain data, strictly, with every problem in one message."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -31,20 +32,20 @@ class Range:
     below: float | None = None
 
     def check(self, value: float) -> None:
-        if (
-            (self.low is not None and value < self.low)
-            or (self.high is not None and value > self.high)
-            or (self.above is not None and value <= self.above)
-            or (self.below is not None and value >= self.below)
-        ):
-            words = {
-                "at least": self.low,
-                "above": self.above,
-                "at most": self.high,
-                "below": self.below,
-            }
-            bounds = " and ".join(f"{w} {bound}" for w, bound in words.items() if bound is not None)
-            raise UserError(f"{value} is out of range. It must be {bounds}.")
+        bounds = [
+            ("at least", self.low, operator.ge),
+            ("above", self.above, operator.gt),
+            ("at most", self.high, operator.le),
+            ("below", self.below, operator.lt),
+        ]
+        rules = []
+        in_range = True
+        for words, bound, holds in bounds:
+            if bound is not None:
+                rules.append(f"{words} {bound}")
+                in_range = in_range and holds(value, bound)
+        if not in_range:
+            raise UserError(f"{value} is out of range. It must be {' and '.join(rules)}.")
 
 
 Count = Annotated[int, Range(0)]
@@ -65,6 +66,8 @@ def structure(data: object, cls: type[T], path: str) -> T:
 
 
 def _problems(error: BaseException, path: str) -> Iterator[str]:
+    """Yield a message, with its dotted key, for each cause in cattrs' exception groups."""
+
     def below(key: object) -> str:
         return f"{path}.{key}" if path else str(key)
 
@@ -89,7 +92,11 @@ def _problems(error: BaseException, path: str) -> Iterator[str]:
 
 
 def _shown(value: object) -> str:
-    return "null" if value is None else f'"{value}"' if isinstance(value, str) else f"{value}"
+    if value is None:
+        return "null"
+    if isinstance(value, str):
+        return f'"{value}"'
+    return f"{value}"
 
 
 def _scalar(value: Any, kind: type) -> Any:
@@ -124,27 +131,33 @@ def _union(value: Any, kind: Any) -> Any:
                 return _converter.structure(value, member)
             except Exception as error:
                 failures.append(error)
-    words = [word for m in get_args(kind) if get_origin(m) is Literal for word in get_args(m)]
+    words: list[Any] = []
+    for member in get_args(kind):
+        if get_origin(member) is Literal:
+            words += get_args(member)
     if words and len(failures) > 1 and isinstance(failures[0], UserError):
         raise UserError(f"{failures[0]} It may also be {' or '.join(map(_shown, words))}.")
     raise failures[0]
 
 
 def _sequence(kind: Any) -> Callable[[Any, Any], Any]:
-    """Lists, and tuples of any length: `tuple[int, ...]`."""
+    """Make the hook for a list, or for a tuple of any length: `tuple[int, ...]`."""
     as_list: Any = list[get_args(kind)[0]]  # type: ignore[misc]
     items = list_structure_factory(as_list, _converter)
     return lambda value, _: get_origin(kind)(items(value, kind))
 
 
-def _guarded(shape: Any, noun: str, build: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """cattrs would read text as a list of letters, and fail obscurely on a scalar for a class."""
+def _with_type_check(expected: Any, noun: str, build: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wrap a hook factory, so that its hooks refuse a value that is not of the `expected` type.
+
+    cattrs would read text as a list of letters, and fail obscurely on a scalar for a class.
+    """
 
     def factory(kind: Any) -> Callable[[Any, Any], Any]:
         inner = build(kind)
 
         def hook(value: Any, _: Any) -> Any:
-            if not isinstance(value, shape):
+            if not isinstance(value, expected):
                 raise UserError(f"{_shown(value)} is not {noun}.")
             return inner(value, kind)
 
@@ -153,7 +166,7 @@ def _guarded(shape: Any, noun: str, build: Callable[[Any], Any]) -> Callable[[An
     return factory
 
 
-def _is(*origins: Any) -> Callable[[Any], bool]:
+def _has_origin(*origins: Any) -> Callable[[Any], bool]:
     return lambda kind: get_origin(kind) in origins
 
 
@@ -161,20 +174,22 @@ def _strict_converter() -> cattrs.Converter:
     strict = cattrs.Converter(forbid_extra_keys=True)
     for kind in (bool, int, float, str):
         strict.register_structure_hook(kind, _scalar)
-    strict.register_structure_hook_func(_is(Literal), _literal)
-    strict.register_structure_hook_func(_is(Annotated), _annotated)
-    strict.register_structure_hook_func(_is(Union, UnionType), _union)
+    strict.register_structure_hook_func(_has_origin(Literal), _literal)
+    strict.register_structure_hook_func(_has_origin(Annotated), _annotated)
+    strict.register_structure_hook_func(_has_origin(Union, UnionType), _union)
     strict.register_structure_hook_factory(
         lambda t: isinstance(t, type) and attrs.has(t),
-        _guarded(Mapping, "a mapping of keys to values", strict.gen_structure_attrs_fromdict),
+        _with_type_check(
+            Mapping, "a mapping of keys to values", strict.gen_structure_attrs_fromdict
+        ),
     )
     strict.register_structure_hook_factory(
-        _is(dict),
-        _guarded(Mapping, "a mapping of keys to values", strict.gen_structure_mapping),
+        _has_origin(dict),
+        _with_type_check(Mapping, "a mapping of keys to values", strict.gen_structure_mapping),
     )
     strict.register_structure_hook_factory(
-        _is(list, tuple),
-        _guarded((list, tuple), "a list, such as [1,2]", _sequence),
+        _has_origin(list, tuple),
+        _with_type_check((list, tuple), "a list, such as [1,2]", _sequence),
     )
     return strict
 

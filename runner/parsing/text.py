@@ -1,10 +1,10 @@
-"""Text files as people save them: any Unicode encoding and line end, gzipped or not."""
+"""Read text files as people save them: in any encoding, with any line ends, gzipped or not."""
 
-import codecs
 import gzip
 import logging
 import re
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 from runner.errors import UserError
@@ -12,36 +12,56 @@ from runner.errors import UserError
 log = logging.getLogger(__name__)
 MAX_BYTES = 256 * 2**20
 _CHUNK = 2**20
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+_GZIP_MAGIC = b"\x1f\x8b"
+_ZIP_MAGIC = b"PK\x03\x04"
 _CONTROL = re.compile("[\x00-\x06\x0e-\x19]")
 
 
-def read_text(path: str | Path, max_bytes: int = MAX_BYTES) -> str:
-    """The file's text, with `\\n` line ends and no byte-order mark.
+def read_text(
+    path: str | Path,
+    max_bytes: int = MAX_BYTES,
+    *,
+    encoding: str | None = None,
+    encoding_key: str | None = "data.encoding",
+) -> str:
+    """Return the file's text, with `\\n` line ends and no byte-order mark.
 
-    `max_bytes` bounds the content after decompression.
+    Args:
+        max_bytes: the limit on the content, after decompression.
+        encoding: one of Python's codecs. Without one, a file that is neither UTF-8 nor marked as
+            UTF-16 or UTF-32 is read by a guess, with a warning.
+        encoding_key: the config key that sets `encoding`, if there is one. Messages name it.
     """
-    return decode(_read_bytes(Path(path), max_bytes), str(path))
+    data = _read_bytes(Path(path), max_bytes)
+    return decode(data, str(path), encoding, encoding_key)
 
 
-def decode(data: bytes | str, name: str) -> str:
-    """Like `read_text`, for content that is already read. `name` stands in messages."""
-    text = data if isinstance(data, str) else _characters(data, name)
+def decode(
+    data: bytes | str,
+    name: str,
+    encoding: str | None = None,
+    encoding_key: str | None = "data.encoding",
+) -> str:
+    """Do what `read_text` does, for content that is already read. Messages call it `name`."""
+    if isinstance(data, str):
+        text = data
+    elif data.startswith(_ZIP_MAGIC):
+        raise UserError(f"{name}: is a zip archive or an Office file. Save it as plain text.")
+    elif encoding is None:
+        text = _decode_by_guess(data, name, encoding_key)
+    else:
+        text = _decode_as(encoding, data, name, encoding_key)
+
     # Joined files have marks in the middle, and old Windows tools end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").removesuffix("\x1a")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    if found := _CONTROL.search(text):
-        line = text.count("\n", 0, found.start()) + 1
+
+    control = _CONTROL.search(text)
+    if control:
+        line = text.count("\n", 0, control.start()) + 1
         raise UserError(
-            f"{name}, line {line}: has the control character {found[0]!r}, so the file is damaged "
-            "or is not text. Save it as plain text in UTF-8."
+            f"{name}, line {line}: has the control character {control[0]!r}, so the file is "
+            "damaged or is not text. Save it as plain text in UTF-8."
         )
     return text
 
@@ -50,8 +70,13 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
     data = bytearray()
     try:
         with path.open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            while len(data) <= max_bytes and (chunk := stream.read(_CHUNK)):
+            read = file.read
+            if file.peek(2).startswith(_GZIP_MAGIC):
+                read = gzip.GzipFile(fileobj=file).read
+            while len(data) <= max_bytes:
+                chunk = read(_CHUNK)
+                if not chunk:
+                    break
                 data += chunk
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path}: the gzip file is damaged ({error}). Copy it again.") from error
@@ -62,36 +87,47 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
     return bytes(data)
 
 
-def _characters(data: bytes, name: str) -> str:
-    if data.startswith(b"PK\x03\x04"):
-        raise UserError(f"{name}: is a zip archive or an Office file. Save it as plain text.")
-    declared = _declared_encoding(data)
-    encoding = declared or "utf-8"
+def _decode_as(encoding: str, data: bytes, name: str, key: str | None) -> str:
     try:
         return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding).count("\n") + 1
-        if declared is None and _is_western(data):
-            log.warning("%s, line %d: is not UTF-8, so it is read as Windows-1252.", name, line)
-            return data.decode("cp1252")
+    except LookupError as error:
         raise UserError(
-            f"{name}, line {line}: is not valid {encoding.upper()}, so the file is damaged or in "
-            "an encoding that can't be told. Save it as UTF-8."
+            f"{key}={encoding}: is not a text encoding. Use a name such as utf-8, cp1252 or "
+            "shift_jis."
+        ) from error
+    except UnicodeError as error:
+        raise UserError(
+            f"{name}: is damaged, or is not in {key}={encoding} ({error}). Name the encoding "
+            "that it was saved in."
         ) from error
 
 
-def _declared_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of each Latin letter, digit and comma.
-    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
-    if max(even, odd) > min(len(data), 4096) / 8 and min(even, odd) * 10 < max(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+def _decode_by_guess(data: bytes, name: str, key: str | None) -> str:
+    # Left to choose among all of these, charset_normalizer takes many short files of UTF-8 or
+    # Windows-1252 for UTF-16. Real UTF-16 has a zero byte in each Latin letter, digit and comma.
+    start = data[:4096]
+    if start.count(0) > len(start) / 8:
+        candidates = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+    else:
+        with suppress(UnicodeDecodeError):
+            return data.decode("utf-8")
+        candidates = ["utf_16", "utf_32", "cp1252"]
 
+    from charset_normalizer import from_bytes  # here, so that UTF-8 does not pay for the import
 
-def _is_western(data: bytes) -> bool:
-    """Accents stand alone among ASCII letters; other scripts and damaged UTF-8 come in runs."""
-    undefined_or_run = re.search(rb"[\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{4}", data)
-    return not undefined_or_run and data.decode("utf-8", "ignore").isascii()
+    # Without `cp_isolation`, short Western files are taken for other code pages. The threshold
+    # lets through text that looks unlike prose, such as a table.
+    guess = from_bytes(data, cp_isolation=candidates, threshold=1e9).best()
+    fix = "save the file as UTF-8"
+    if key:
+        fix = f"name its encoding in {key}, or {fix}"
+    if guess is None:
+        raise UserError(f"{name}: is damaged, or in an encoding that can't be told. Please {fix}.")
+    if not guess.bom:
+        log.warning(
+            "%s: is not UTF-8, so it is read as %s. If that is wrong, %s.",
+            name,
+            guess.encoding,
+            fix,
+        )
+    return str(guess)

@@ -29,25 +29,48 @@ def test_any_unicode_text_survives(text, encoding):
     assert decode(text.encode(encoding), "f") == text
 
 
-def test_a_guessed_encoding_is_said_aloud(caplog):
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(
+    st.text("abcXY 0123.,;:\n", min_size=1),
+    st.sampled_from(["", "é", "€", "ü"]),
+    st.sampled_from(["cp1252", "utf-16-le", "utf-16-be"]),
+)
+def test_western_text_without_a_mark_survives(text, accent, encoding):
+    text = f"name,x{accent}\n{text}"
+    assert decode(text.encode(encoding), "f") == text
+
+
+def test_only_a_guessed_encoding_is_said_aloud(caplog):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+        decode(TEXT.encode(encoding), "f")
+    assert not caplog.text
     assert decode(b"a\ncaf\xe9", "f") == "a\ncafé"
-    assert "f, line 2" in caplog.text and "Windows-1252" in caplog.text
+    assert "read as cp1252" in caplog.text and "data.encoding" in caplog.text
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Жилищ", "cp1251"), ("日本語", "shift_jis")])
+def test_a_named_encoding_is_used_without_a_warning(caplog, text, encoding):
+    assert decode(text.encode(encoding), "f", encoding) == text
+    assert not caplog.text
+    with pytest.raises(UserError, match=r"f: .* not in data.encoding=utf-8"):
+        decode(text.encode(encoding), "f", "utf-8")
+    for wrong in ("klingon", "zip"):
+        with pytest.raises(UserError, match=rf"data.encoding={wrong}: is not a text encoding"):
+            decode(text.encode(encoding), "f", wrong)
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a\nЖилищ".encode("cp1251"), "line 2: is not valid UTF-8"),
-        ("a\n日本語のテキスト".encode("shift_jis"), "line 2: is not valid UTF-8"),
-        ("é\n".encode() + "é".encode("cp1252"), "line 2: is not valid UTF-8"),
-        ("abc".encode("utf-16")[:-1], "not valid UTF-16"),
+        ("a\n、。".encode("shift_jis"), "can't be told.*data.encoding"),
+        ("abc".encode("utf-16")[:-1], "is damaged"),
         (b"some\nlonger text\x00 here", "line 2: has the control character"),
         (b"PK\x03\x04....", "Office file"),
         (gzip.compress(b"text" * 100)[:-9], "gzip file is damaged"),
         (b"a" * 1001, "limit of 1,000 bytes"),
         (gzip.compress(b"a" * 1001), "limit of 1,000 bytes"),
     ],
-    ids=range(9),
+    ids=range(7),
 )
 def test_what_cannot_be_read_is_named(tmp_path, content, message):
     (tmp_path / "f").write_bytes(content)

@@ -40,6 +40,9 @@ def test_we_and_omegaconf_read_what_was_meant(tmp_path, text, expected):
     ("text", "message"),
     [
         ("a: 1\nb: 2\na: 3", 'line 3: the key "a" is already on line 1'),
+        ("0: 1\n0: 2", "line 2: .*already"),
+        ("a: !!python/object/apply:pathlib.Path [x]", "could not determine a constructor"),
+        ("a: !!map x", "does not fit"),
         ("0: 1\n'0': 2", "line 2: .*already"),
         ("a:\n\tb: 1", "line 2: has a tab"),
         ("a:\n\xa0\xa0b: 1", "line 2: .*U\\+00A0"),
@@ -104,5 +107,5 @@ def test_any_text_is_read_or_refused_by_name(text):
 
 
 def test_reading_a_config_does_not_import_torch():
-    code = "import sys, runner.readers.yaml; sys.exit('torch' in sys.modules)"
+    code = "import sys, runner.parsing.yaml; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,4 +1,4 @@
-"""Image files: finding, decoding and preparing them, one at a time."""
+"""Find, decode and prepare image files, one at a time."""
 
 import logging
 import warnings
@@ -44,7 +44,7 @@ class Pictures(Dataset[Any]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         channels, height, width = self.info.input_shape
-        image = decode(self.files[index]).convert("L" if channels == 1 else "RGB")
+        image = with_channels(decode(self.files[index]), channels)
         if "processor" in self.info.preprocessing:
             inputs = process(self._processor, image)
             if inputs.shape != (channels, height, width):
@@ -56,7 +56,8 @@ class Pictures(Dataset[Any]):
         if image.size != (width, height):
             image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
         pixels = torch.from_numpy(np.array(image)).view(height, width, channels).permute(2, 0, 1)
-        return Pixels(**self.info.preprocessing["pixels"])(pixels.contiguous()), self.labels[index]
+        scale = Pixels(**self.info.preprocessing["pixels"])
+        return scale(pixels.contiguous()), self.labels[index]
 
     @cached_property
     def _processor(self) -> Any:
@@ -70,20 +71,28 @@ class Pictures(Dataset[Any]):
         return processor.from_dict(dict(recorded["settings"]))
 
 
+def with_channels(image: Image.Image, channels: int) -> Image.Image:
+    return image.convert("L" if channels == 1 else "RGB")
+
+
 def process(processor: Any, image: Image.Image) -> Tensor:
+    """Run a Hugging Face image processor. Returns [channels, height, width]."""
     inputs: Tensor = processor(image, return_tensors="pt")["pixel_values"][0]
     return inputs.float()
 
 
 def find_images(folder: Path, strays: list[str]) -> list[str]:
-    """The images in and below `folder`, in order. Other visible files are added to `strays`."""
+    """List the images in and below `folder`, in order. Other visible files go to `strays`."""
     files = []
     for entry in visible(folder):
         if entry.is_dir():
-            if not (entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())):
+            links_upward = entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())
+            if not links_upward:
                 files += find_images(entry, strays)
+        elif is_image(entry):
+            files.append(str(entry))
         else:
-            (files if is_image(entry) else strays).append(str(entry))
+            strays.append(str(entry))
     return files
 
 
@@ -98,30 +107,36 @@ def report_strays(strays: list[str]) -> None:
 
 def read_pictures(path: Path, info: DataInfo) -> NewInputs:
     existing(path, "an image or a folder of images", "predict.input")
-    strays: list[str] = []
-    files = find_images(path, strays) if path.is_dir() else [str(path)]
-    report_strays(strays)
+    if path.is_dir():
+        strays: list[str] = []
+        files = find_images(path, strays)
+        report_strays(strays)
+        names = [Path(file).relative_to(path).as_posix() for file in files]
+    else:
+        files = [str(path)]
+        names = [path.name]
     if not files:
         raise UserError(f"predict.input={path}: has no images ({', '.join(sorted(_EXTENSIONS))}).")
     for file in files:
         inspect(file)
-    names = [Path(f).relative_to(path).as_posix() for f in files] if path.is_dir() else [path.name]
     return NewInputs(samples=Pictures(files, [0] * len(files), info), names=names)
 
 
 def inspect(file: str) -> tuple[tuple[int, int], bool]:
-    """Check that the whole file decodes. Returns its upright height and width, and if grey."""
+    """Check that the whole file decodes. Return its upright (height, width), and if it is grey."""
     with _opened(file) as image:
         width, height = image.size
         image.draft(None, (1, 1))  # a JPEG is still read to its end, at an eighth of the size
         stored = image.size
         upright = _eight_bit(image)
-        turned = upright.size != stored
-        return (width, height) if turned else (height, width), upright.mode == "L"
+        grey = upright.mode == "L"
+        if upright.size != stored:  # turned by its EXIF data
+            return (width, height), grey
+        return (height, width), grey
 
 
 def decode(file: str) -> Image.Image:
-    """Upright, in 8-bit grey or RGB, with what is transparent on white."""
+    """Read an image: upright, in 8-bit grey or RGB, with what is transparent on white."""
     with _opened(file) as image:
         return _eight_bit(image)
 
@@ -141,21 +156,28 @@ def _opened(file: str) -> Iterator[Image.Image]:
             f"{file}: is over the limit of {MAX_PIXELS:,} pixels. Shrink it."
         ) from error
     except Exception as error:  # Pillow's decoders raise many kinds
-        cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
+        cause = str(error)
+        if isinstance(error, UnidentifiedImageError):
+            cause = "unknown format"
         raise UserError(
             f"{file}: can't be read as an image ({cause}). Replace or remove it."
-        ) from (error)
+        ) from error
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips at 255, which turns a 16-bit image white.
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        values = np.asarray(image)
+        white = 1 if image.mode == "F" else 65535
         if not (values.min() >= 0 and values.max() <= white):
             raise ValueError(f"its values are not all from 0 to {white}")
-        return Image.fromarray((values * np.float32(255 / white)).round().astype(np.uint8))
+        scaled = values * np.float32(255 / white)
+        return Image.fromarray(scaled.round().astype(np.uint8))
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
+    if image.mode != mode:
+        image = image.convert(mode)
+    return image

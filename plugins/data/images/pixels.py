@@ -1,4 +1,4 @@
-"""Turning 8-bit pixels into a model's inputs."""
+"""Turn 8-bit pixels into a model's inputs."""
 
 from typing import Any
 
@@ -15,9 +15,10 @@ class Pixels:
     std: tuple[float, ...] = attrs.field(default=(1.0,), converter=tuple[float, ...])
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
+        mean = torch.tensor(self.mean).view(-1, 1, 1)
+        std = torch.tensor(self.std).view(-1, 1, 1)
         return pixels.div(255).sub_(mean).div_(std)
 
     def as_dict(self) -> dict[str, Any]:
-        """The value of `DataInfo.preprocessing`."""
+        """Return the value of `DataInfo.preprocessing`."""
         return {"pixels": {"mean": list(self.mean), "std": list(self.std)}}

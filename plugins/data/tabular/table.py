@@ -52,9 +52,11 @@ class Table:
         raise UserError(f'{key}{self.file} has no column "{name}".{suggest(name, names)}')
 
 
-def read_table(file: Path, wanted: Sequence[str], key: str = "") -> Table:
+def read_table(
+    file: Path, wanted: Sequence[str], key: str = "", encoding: str | None = None
+) -> Table:
     """The table whose header has the `wanted` columns. `key` begins the message if none has."""
-    text = unicodedata.normalize("NFC", read_text(file))
+    text = unicodedata.normalize("NFC", read_text(file, encoding=encoding))
     delimiter, header_line, header = _find_header(file, text, wanted)
     keys = list(map(column_key, header))
     rows, lines = [], []

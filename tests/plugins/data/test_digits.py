@@ -6,7 +6,7 @@ from runner_plugins.data import digits
 from tests.plugins.data.samples import batch, everything, stored
 
 
-def test_the_splits_are_scikit_learns_digits_once_each(monkeypatch):
+def test_the_splits_are_scikit_learns_digits_once_each():
     from sklearn.datasets import load_digits
 
     splits = digits.Digits().load()
@@ -14,8 +14,6 @@ def test_the_splits_are_scikit_learns_digits_once_each(monkeypatch):
     rows = torch.column_stack([images.flatten(1) * 16, labels])
     assert sorted(rows.tolist()) == sorted(np.column_stack(load_digits(return_X_y=True)).tolist())
     assert [len(splits.train), len(splits.val), len(splits.test)] == [1294, 144, 359]
-    monkeypatch.setattr(digits, "find_spec", lambda name: None)
-    assert torch.equal(everything(digits.Digits().load())[0], images)
 
 
 def test_new_images_and_arrays_give_the_same_inputs(tmp_path):

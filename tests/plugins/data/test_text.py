@@ -20,6 +20,15 @@ def test_splits_are_consecutive_parts_and_targets_are_the_next_tokens(tmp_path):
         assert torch.equal(following, tokens + 1)
 
 
+def test_a_named_encoding_serves_training_and_new_text(tmp_path):
+    file = tmp_path / "t.txt"
+    file.write_text("Жи" * 30, encoding="cp1251")
+    source = Text(path=str(file), length=4, encoding="cp1251")
+    splits = source.load()
+    for samples in (splits.train, source.read_inputs(file, splits.info).samples):
+        assert bytes(samples[0][0].tolist()).decode() == "Жи"
+
+
 def test_a_folder_gives_the_splits(tmp_path):
     (tmp_path / "train.txt").write_text("a" * 50)
     (tmp_path / "test.txt").write_text("b" * 9)
