@@ -16,6 +16,7 @@ name: run
 seed: 0
 output_root: outputs
 run: null
+fresh: false
 weights: null
 plugins: []
 compile: false

@@ -110,6 +110,7 @@ class Settings:
     seed: Annotated[int, Range(0, 2**63 - 1)] = 0
     output_root: str = "outputs"
     run: str | None = None
+    fresh: bool = False
     weights: str | None = None
     plugins: tuple[str, ...] = ()
     compile: bool = False

@@ -14,7 +14,17 @@ Identity = dict[str, Any]
 MEASURING = ("runtime", "benchmark", "exporter")
 _AFTER_TRAINING = ("optimization", "calibration", *MEASURING)
 _NEUTRAL = (
-    *("task", "name", "output_root", "run", "logger", "observers", "checkpoint", "predict"),
+    *(
+        "task",
+        "name",
+        "output_root",
+        "run",
+        "fresh",
+        "logger",
+        "observers",
+        "checkpoint",
+        "predict",
+    ),
     *("resume.load_epoch", "resume.start_epoch", "resume.start_batch", "data.num_workers"),
     *("trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.log_every_n_steps"),
     *("trainer.logger", "trainer.profiler", "trainer.default_root_dir"),
