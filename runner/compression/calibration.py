@@ -1,10 +1,10 @@
-"""Running calibration batches through a model, in memory that does not grow with their number."""
+"""Run calibration batches through a model, in memory that does not grow with their number."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,17 +14,14 @@ from torch.nn import functional
 from runner.compression.attached.shadow import input_keyword, transform_of
 from runner.compression.attached.weights import AttachedWeight
 from runner.compression.methods import CalibrationStats
-from runner.compression.tensor.calls import (
-    Inputs,
-    arguments,
-    main_output,
-    map_tensors,
-)
+from runner.compression.tensor.calls import Inputs, arguments, main_output, map_tensors
 from runner.compression.tensor.packed import to_matrix
 from runner.console.progress import track
 from runner.errors import UserError
 
+T = TypeVar("T")
 Loss = Callable[[Any], Tensor]
+# A convolution's input is unfolded into about this many values at a time.
 _PATCH_VALUES = 2**22
 
 
@@ -32,24 +29,59 @@ class _SeenEnoughError(Exception):
     """Ends a forward pass once the layers that are being measured have run."""
 
 
+def layer_groups(
+    layers: Iterable[T], hessian_bytes: Callable[[T], int], max_bytes: float
+) -> list[list[T]]:
+    """Split `layers`, in order, into groups whose Hessians fit into `max_bytes` together.
+
+    A layer that is larger by itself gets its own group. Without layers, there is one empty group.
+    """
+    groups: list[list[T]] = [[]]
+    group_bytes = 0
+    for layer in layers:
+        size = hessian_bytes(layer)
+        if groups[-1] and group_bytes + size > max_bytes:
+            groups.append([])
+            group_bytes = 0
+        groups[-1].append(layer)
+        group_bytes += size
+    return groups
+
+
 class Calibrator:
-    """Passes over the batches. The first runs the whole model; later ones stop early."""
+    """Collects statistics in passes over the batches. Only the first runs the whole model."""
 
     def __init__(self, model: nn.Module, batches: Iterable[Inputs], loss: Loss | None) -> None:
         if isinstance(batches, Tensor | Mapping):
             raise UserError("calibration: this is one batch. Pass an iterable of them: [batch].")
-        self._model, self._batches, self._loss = model, batches, loss
+        self._model = model
+        self._batches = batches
+        self._loss = loss
         self.repeatable = not isinstance(batches, Iterator)
         self._hessians: dict[AttachedWeight, Tensor] = {}
         self._sensitivities: dict[AttachedWeight, Tensor] = {}
+        # How often each weight was used in this batch, and at most in a batch of the first pass.
         self._calls: dict[AttachedWeight, int] = {}
         self._most_calls: dict[AttachedWeight, int] = {}
 
-    def survey(self, weights: Sequence[AttachedWeight], wave: Sequence[AttachedWeight]) -> None:
-        """On the float model: all input ranges and sensitivities, and the Hessians of `wave`."""
+    def first_pass(
+        self, weights: Sequence[AttachedWeight], layer_group: Sequence[AttachedWeight]
+    ) -> None:
+        """Measure all input ranges and sensitivities, and the Hessians of `layer_group`.
+
+        Call it while the model is still float.
+        """
+
+        def observe(weight: AttachedWeight, module: nn.Module, x: Tensor) -> None:
+            transform = transform_of(module)
+            if transform:
+                transform.observe(x)
+            if weight in layer_group:
+                self._add_hessian(weight, module, x)
+
         sensitive = [weight for weight in weights if "sensitivity" in weight.stack.needs()]
         generator = torch.Generator().manual_seed(0)
-        with self._watching(weights, partial(self._survey_input, wave)), _gradients(sensitive):
+        with self._observing_inputs(weights, observe), _requiring_gradients(sensitive):
             for batch in self._each_batch("Calibrating"):
                 with torch.set_grad_enabled(bool(sensitive)):
                     outputs = self._call(batch)
@@ -59,23 +91,28 @@ class Calibrator:
                 for weight, calls in self._calls.items():
                     self._most_calls[weight] = max(calls, self._most_calls.get(weight, 0))
 
-    def measure(self, wave: Sequence[AttachedWeight]) -> None:
-        """The Hessians of a later wave, on inputs that the waves before it have changed."""
+    def measure_hessians(self, layer_group: Sequence[AttachedWeight]) -> None:
+        """Measure a later group's Hessians, on inputs that the groups before it have changed."""
 
-        def look(weight: AttachedWeight, module: nn.Module, x: Tensor) -> None:
+        def has_run(weight: AttachedWeight) -> bool:
+            return self._calls.get(weight, 0) >= self._most_calls.get(weight, 0)
+
+        def observe(weight: AttachedWeight, module: nn.Module, x: Tensor) -> None:
             self._add_hessian(weight, module, x)
-            if all(self._calls.get(w, 0) >= self._most_calls.get(w, 0) for w in wave):
+            if all(has_run(member) for member in layer_group):
                 raise _SeenEnoughError
 
-        with self._watching(wave, look), torch.no_grad():
-            for batch in self._each_batch(f"Calibrating {wave[0].sites[0][0]}"):
+        first_name, _, _ = layer_group[0].sites[0]
+        with self._observing_inputs(layer_group, observe), torch.no_grad():
+            for batch in self._each_batch(f"Calibrating {first_name}"):
                 with suppress(_SeenEnoughError):
                     self._call(batch)
 
-    def take(self, weight: AttachedWeight) -> CalibrationStats:
-        return CalibrationStats(
-            self._hessians.pop(weight, None), self._sensitivities.pop(weight, None)
-        )
+    def pop_stats(self, weight: AttachedWeight) -> CalibrationStats:
+        """Return what was measured for `weight` and forget it, so that its memory can be freed."""
+        hessian = self._hessians.pop(weight, None)
+        sensitivity = self._sensitivities.pop(weight, None)
+        return CalibrationStats(hessian, sensitivity)
 
     def _each_batch(self, description: str) -> Iterator[Inputs]:
         device = next(self._model.parameters()).device
@@ -85,38 +122,45 @@ class Calibrator:
             self._calls.clear()
             if isinstance(batch, np.ndarray):
                 raise UserError("calibration: a batch is a numpy array. Use torch.from_numpy.")
-            batch = dict(batch) if isinstance(batch, Mapping) else batch
+            if isinstance(batch, Mapping):
+                batch = dict(batch)
             yield map_tensors(lambda tensor: tensor.to(device), batch)
         if not count:
             raise UserError("calibration: there are no batches in it. Pass at least one.")
 
     def _call(self, batch: Inputs) -> Any:
-        """A pair that `forward` can't take is taken for inputs and labels, as from a loader."""
-        labelled = isinstance(batch, tuple | list) and len(batch) == 2
-        for inputs in (batch, batch[0]) if labelled else (batch,):  # type: ignore[index]
+        """Run the model. A pair that `forward` can't take is read as (inputs, labels)."""
+        readings = [batch]
+        if isinstance(batch, tuple | list) and len(batch) == 2:
+            readings.append(batch[0])
+        for inputs in readings:
             args, kwargs = arguments(inputs)
             try:
                 inspect.signature(self._model.forward).bind(*args, **kwargs)
             except TypeError as error:
-                misfit = str(error)
+                reason = str(error)
             else:
                 return self._model(*args, **kwargs)
         raise UserError(
-            f"calibration: a batch does not fit the model's forward ({misfit}). Give a tensor, "
+            f"calibration: a batch does not fit the model's forward ({reason}). Give a tensor, "
             "a tuple of its arguments, or a dict of its keyword arguments."
         )
 
     @contextmanager
-    def _watching(
+    def _observing_inputs(
         self,
         weights: Sequence[AttachedWeight],
-        look: Callable[[AttachedWeight, nn.Module, Tensor], None],
+        observe: Callable[[AttachedWeight, nn.Module, Tensor], None],
     ) -> Iterator[None]:
+        """Put the model in eval mode, and pass each input of these weights to `observe`."""
+
         def hook(
             weight: AttachedWeight, name: str, module: nn.Module, args: Any, kwargs: Any
         ) -> None:
-            x = (args[0] if args else kwargs[input_keyword(kwargs)]).detach()
-            x = torch.cat(x.unbind()) if x.is_nested else x
+            x = args[0] if args else kwargs[input_keyword(kwargs)]
+            x = x.detach()
+            if x.is_nested:
+                x = torch.cat(x.unbind())
             self._calls[weight] = self._calls.get(weight, 0) + 1
             if not x.is_floating_point() or not x.numel():
                 return
@@ -126,7 +170,7 @@ class Calibrator:
                     "Check the batches and the weights."
                 )
             with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-                look(weight, module, x)
+                observe(weight, module, x)
 
         with ExitStack() as undo:
             for module in self._model.modules():
@@ -135,21 +179,13 @@ class Calibrator:
             for weight in weights:
                 for name, module, _ in weight.sites:
                     if transform_of(module) or "hessian" in weight.stack.needs():
-                        watch = partial(hook, weight, name)
-                        undo.enter_context(
-                            module.register_forward_pre_hook(watch, with_kwargs=True)
-                        )
+                        site_hook = partial(hook, weight, name)
+                        handle = module.register_forward_pre_hook(site_hook, with_kwargs=True)
+                        undo.enter_context(handle)
             yield
 
-    def _survey_input(
-        self, wave: Sequence[AttachedWeight], weight: AttachedWeight, module: nn.Module, x: Tensor
-    ) -> None:
-        if transform := transform_of(module):
-            transform.observe(x)
-        if weight in wave:
-            self._add_hessian(weight, module, x)
-
     def _add_hessian(self, weight: AttachedWeight, module: nn.Module, x: Tensor) -> None:
+        """Add the input's X^T X to the weight's Hessian, which is [groups, columns, columns]."""
         columns = weight.stack.layer.columns
         if weight not in self._hessians:
             shape = (getattr(module, "groups", 1), columns, columns)
@@ -164,6 +200,7 @@ class Calibrator:
     def _add_sensitivities(
         self, weights: Sequence[AttachedWeight], outputs: Any, generator: torch.Generator
     ) -> None:
+        """Add this batch's squared gradients to each weight's sensitivity."""
         if self._loss:
             loss = self._loss(outputs)
         else:
@@ -175,12 +212,13 @@ class Calibrator:
         gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
         for weight, gradient in zip(weights, gradients, strict=True):
             if gradient is not None:
-                squares = to_matrix(gradient.to_dense(), weight.stack.layer.axis).float().square()
+                axis = weight.stack.layer.axis
+                squares = to_matrix(gradient.to_dense(), axis).float().square()
                 self._sensitivities[weight] = squares.add_(self._sensitivities.get(weight, 0.0))
 
 
 @contextmanager
-def _gradients(weights: Sequence[AttachedWeight]) -> Iterator[None]:
+def _requiring_gradients(weights: Sequence[AttachedWeight]) -> Iterator[None]:
     """Let gradients reach these weights, even if the user froze them."""
     if weights and torch.is_inference_mode_enabled():
         raise UserError(
@@ -194,15 +232,17 @@ def _gradients(weights: Sequence[AttachedWeight]) -> Iterator[None]:
 
 
 def _patches(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d, x: Tensor) -> Iterator[Tensor]:
-    """What each output pixel multiplies, as [groups, pixels, columns], a few samples at a time."""
+    """Yield each output pixel's inputs as [groups, pixels, columns], a few samples at a time."""
     dims = len(conv.kernel_size)
-    x = x if x.dim() == dims + 2 else x[None]
+    if x.dim() != dims + 2:  # One sample, without a batch axis.
+        x = x[None]
     mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
     per_sample = x[0].numel() * torch.Size(conv.kernel_size).numel()
     for part in x.split(max(1, _PATCH_VALUES // per_sample)):
         part = functional.pad(part, conv._reversed_padding_repeated_twice, mode)
         geometry = zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)
         for axis, (size, stride, dilation) in enumerate(geometry, start=2):
-            part = part.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+            window = (size - 1) * dilation + 1
+            part = part.unfold(axis, window, stride)[..., ::dilation]
         part = part.movedim(1, dims + 1).flatten(0, dims)
         yield part.reshape(len(part), conv.groups, -1).transpose(0, 1)

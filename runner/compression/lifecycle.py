@@ -1,6 +1,7 @@
-"""Compressing a model: attach, calibrate, train or not, finalize."""
+"""Compress a model in steps: attach the methods, calibrate, train if asked, and finalize."""
 
 import logging
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -20,18 +21,20 @@ from runner.compression.attached.shadow import (
 )
 from runner.compression.attached.stack import Stack, due_sparsities
 from runner.compression.attached.weights import AttachedWeight, attached, freeze
-from runner.compression.calibration import Calibrator, Loss
-from runner.compression.methods import CalibrationStats
+from runner.compression.calibration import Calibrator, Loss, layer_groups
+from runner.compression.methods import CalibrationStats, Codec
 from runner.compression.recipe.config import OptimizationConfig
 from runner.compression.recipe.plan import Plan, make_plan
+from runner.compression.recipe.ties import Site
 from runner.compression.runtime.convert import apply_current_mode, reset
+from runner.compression.tensor.activations import InputTransform
 from runner.compression.tensor.calls import Inputs
 from runner.errors import UserError, refuse
 
 M = TypeVar("M", bound=nn.Module)
 log = logging.getLogger(__name__)
 # Hessians are measured for this many bytes of them at a time.
-_WAVE_BYTES = 64 * 2**20
+_LAYER_GROUP_BYTES = 64 * 2**20
 
 
 def compress(
@@ -63,20 +66,12 @@ def _compress(
     plan = make_plan(model, config, has_calibration=calibration is not None)
     if config.finetune.epochs or config.finetune.from_start:
         log.warning("compress does not train, so finetune is ignored. Use OptimizationCallback.")
-    for row in plan.modules:
-        own = model.get_submodule(row.name).parameters(recurse=False)
-        if row.note:
-            log.info("%s: %s.", row.name, row.note)
-        elif row.skipped:
-            # Normalisation layers stay float in every recipe; a matrix that does is news.
-            asked = config.get_module_config(row.name, model.get_submodule(row.name))
-            news = asked and any(parameter.dim() > 1 for parameter in own)
-            level = logging.WARNING if news else logging.DEBUG
-            log.log(level, "%s stays float: %s.", row.name or row.type, row.skipped)
+    _log_notes(model, config, plan)
     attach(model, plan)
     try:
         calibrate(model, calibration, loss=loss)
     except BaseException:
+        # As long as no weight has changed, the caller gets the float model back.
         if not any(weight.stack.fitted for weight in attached(model)):
             detach(model)
         raise
@@ -84,13 +79,27 @@ def _compress(
     apply_current_mode(model)
 
 
+def _log_notes(model: nn.Module, config: OptimizationConfig, plan: Plan) -> None:
+    """Log each module that gets something other than its rule, or stays float."""
+    for row in plan.modules:
+        if row.note:
+            log.info("%s: %s.", row.name, row.note)
+        elif row.skipped:
+            module = model.get_submodule(row.name)
+            has_rule = config.get_module_config(row.name, module) is not None
+            has_matrix = any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
+            # Normalisation layers stay float in every recipe, so only a matrix gets a warning.
+            level = logging.WARNING if has_rule and has_matrix else logging.DEBUG
+            log.log(level, "%s stays float: %s.", row.name or row.type, row.skipped)
+
+
 def attach(model: nn.Module, plan: Plan) -> None:
     """Add the plan's stacks. The model computes as before until it is calibrated."""
     for row in plan.modules:
-        verdict = ModuleStatus(
+        status = ModuleStatus(
             rule=row.rule, methods=row.methods, skipped=row.skipped, note=row.note
         )
-        set_status(model.get_submodule(row.name), verdict)
+        set_status(model.get_submodule(row.name), status)
     for target in plan.targets:
         first = target.sites[0]
         device = latent(model.get_submodule(first.module), first.parameter).device
@@ -98,12 +107,22 @@ def attach(model: nn.Module, plan: Plan) -> None:
         for site in target.sites:
             module = model.get_submodule(site.module)
             set_stack(module, site.parameter, stack)
-            transform = target.codec and target.codec.input_transform()
-            if transform and not site.layer.hidden_input:
-                if site.layer.kind != "convolution":
-                    transform.fixed = attrs.evolve(transform.fixed, pad_value=0.0)
+            transform = _input_transform(target.codec, site)
+            if transform:
                 set_transform(module, transform.to(device))
                 stack.transforms.append(transform)
+
+
+def _input_transform(codec: Codec | None, site: Site) -> InputTransform | None:
+    """Build the codec's transform for this site's input, if it has one and the input is visible."""
+    if codec is None:
+        return None
+    transform = codec.input_transform()
+    if not transform or site.layer.hidden_input:
+        return None
+    if site.layer.kind != "convolution":
+        transform.fixed = attrs.evolve(transform.fixed, pad_value=0.0)
+    return transform
 
 
 def detach(model: nn.Module) -> None:
@@ -133,65 +152,83 @@ def calibrate(
     weights = [weight for weight in attached(model) if not weight.stack.fitted]
     _refuse_non_finite(weights)
     progress = 0.0 if training else 1.0
-    sparsities = due_sparsities([(w.stack, w.parameter) for w in weights], progress)
-    calibration = None if batches is None else Calibrator(model, batches, loss)
-    waves = _waves(weights, split=calibration is not None and calibration.repeatable)
-    if calibration and any(w.stack.needs() or w.stack.transforms for w in weights):
-        calibration.survey(weights, [w for w in waves[0] if "hessian" in w.stack.needs()])
-    for number, wave in enumerate(waves):
-        if calibration and number:
-            calibration.measure(wave)
-        for weight in wave:
-            evidence = calibration.take(weight) if calibration else CalibrationStats()
-            for need in sorted(weight.stack.needs() - {"inputs"}):
-                if getattr(evidence, need) is None:
-                    weight.note(f"fitted from its weights alone: calibration gave it no {need}")
-            with torch.autocast(weight.parameter.device.type, enabled=False):
-                sparsity = sparsities.get(weight.stack, 0.0)
-                weight.stack.fit(weight.parameter, progress, sparsity, evidence)
-                del evidence
-                if not training:
-                    freeze(weight)
+    sparsities = _due_sparsities(weights, progress)
+
+    def fit(weight: AttachedWeight, stats: CalibrationStats) -> None:
+        for need in sorted(weight.stack.needs() - {"inputs"}):
+            if getattr(stats, need) is None:
+                weight.note(f"fitted from its weights alone: calibration gave it no {need}")
+        sparsity = sparsities.get(weight.stack, 0.0)
+        with _without_autocast(weight):
+            weight.stack.fit(weight.parameter, progress, sparsity, stats)
+            del stats  # Frees the Hessian before packing takes memory.
+            if not training:
+                freeze(weight)
+
+    if batches is None:
+        for weight in _calibration_groups(weights, math.inf)[0]:
+            fit(weight, CalibrationStats())
+        return
+
+    calibrator = Calibrator(model, batches, loss)
+    # Batches that can be read only once must give all Hessians in the first pass.
+    max_bytes = _LAYER_GROUP_BYTES if calibrator.repeatable else math.inf
+    groups = _calibration_groups(weights, max_bytes)
+    if any(weight.stack.needs() or weight.stack.transforms for weight in weights):
+        calibrator.first_pass(weights, [weight for weight in groups[0] if _needs_hessian(weight)])
+    for number, layer_group in enumerate(groups):
+        if number > 0:
+            calibrator.measure_hessians(layer_group)
+        for weight in layer_group:
+            fit(weight, calibrator.pop_stats(weight))
 
 
-def _waves(weights: list[AttachedWeight], *, split: bool) -> list[list[AttachedWeight]]:
-    """The first wave also has all weights that need no Hessian."""
-    waves: list[list[AttachedWeight]] = [[w for w in weights if "hessian" not in w.stack.needs()]]
-    held = 0
-    for weight in weights:
-        if "hessian" in weight.stack.needs():
-            size = 4 * weight.stack.layer.columns**2 * getattr(weight.sites[0][1], "groups", 1)
-            if split and held and held + size > _WAVE_BYTES:
-                waves.append([])
-                held = 0
-            waves[-1].append(weight)
-            held += size
-    return waves
+def _calibration_groups(
+    weights: list[AttachedWeight], max_bytes: float
+) -> list[list[AttachedWeight]]:
+    """Group the weights by pass over the data. Those that need no Hessian lead the first group."""
+    with_hessian = [weight for weight in weights if _needs_hessian(weight)]
+    without_hessian = [weight for weight in weights if not _needs_hessian(weight)]
+    first_group, *later_groups = layer_groups(with_hessian, _hessian_bytes, max_bytes)
+    return [without_hessian + first_group, *later_groups]
+
+
+def _needs_hessian(weight: AttachedWeight) -> bool:
+    return "hessian" in weight.stack.needs()
+
+
+def _hessian_bytes(weight: AttachedWeight) -> int:
+    _, module, _ = weight.sites[0]
+    groups: int = getattr(module, "groups", 1)
+    return 4 * weight.stack.layer.columns**2 * groups
 
 
 def _refuse_non_finite(weights: list[AttachedWeight]) -> None:
-    refuse(
-        f'"{name}.{parameter}" holds NaN or infinity, so it can\'t be compressed.'
-        for weight in weights
-        if not torch.stack(weight.parameter.detach().aminmax()).isfinite().all()
-        for name, _, parameter in weight.sites[:1]
-    )
+    problems = []
+    for weight in weights:
+        extremes = torch.stack(weight.parameter.detach().aminmax())
+        if not extremes.isfinite().all():
+            module_name, _, parameter_name = weight.sites[0]
+            name = f"{module_name}.{parameter_name}"
+            problems.append(f'"{name}" holds NaN or infinity, so it can\'t be compressed.')
+    refuse(problems)
 
 
 def set_step(model: nn.Module, step: int, total_steps: int) -> None:
     """Bring all schedules to optimizer step `step`, counted from 0. Call it before the forward."""
     if step < 0 or total_steps < 1:
         raise UserError(f"Step {step} of {total_steps} is not a point in a training run.")
-    weights = _fitted(model)
+    weights = _fitted_weights(model)
     progress = min(step / total_steps, 1.0)
-    _advance([w for w in weights if w.stack.progress != progress], progress, last=False)
+    outdated = [weight for weight in weights if weight.stack.progress != progress]
+    _advance(outdated, progress, last=False)
     if _batch_norm_frozen(weights):
         _set_batch_norm(model, training=False)
 
 
 def finalize(model: nn.Module) -> None:
     """End training: reach the target sparsity, stop the observers, and pack the weights."""
-    weights = _fitted(model)
+    weights = _fitted_weights(model)
     _refuse_non_finite(weights)
     if _batch_norm_frozen(weights):
         _set_batch_norm(model, training=model.training)
@@ -200,7 +237,8 @@ def finalize(model: nn.Module) -> None:
         freeze(weight)
 
 
-def _fitted(model: nn.Module) -> list[AttachedWeight]:
+def _fitted_weights(model: nn.Module) -> list[AttachedWeight]:
+    """Return the attached weights, after fitting without data any that were not calibrated."""
     weights = attached(model)
     if not all(weight.stack.fitted for weight in weights):
         calibrate(model, None, training=True)
@@ -208,11 +246,19 @@ def _fitted(model: nn.Module) -> list[AttachedWeight]:
 
 
 def _advance(weights: list[AttachedWeight], progress: float, *, last: bool) -> None:
-    sparsities = due_sparsities([(w.stack, w.parameter) for w in weights], progress)
+    sparsities = _due_sparsities(weights, progress)
     for weight in weights:
-        with torch.autocast(weight.parameter.device.type, enabled=False):
+        with _without_autocast(weight):
             sparsity = sparsities.get(weight.stack)
             weight.stack.advance(weight.parameter, progress, sparsity, last=last)
+
+
+def _due_sparsities(weights: list[AttachedWeight], progress: float) -> Mapping[Stack, float]:
+    return due_sparsities([(weight.stack, weight.parameter) for weight in weights], progress)
+
+
+def _without_autocast(weight: AttachedWeight) -> torch.autocast:
+    return torch.autocast(weight.parameter.device.type, enabled=False)
 
 
 def _batch_norm_frozen(weights: list[AttachedWeight]) -> bool:

@@ -1,53 +1,48 @@
-"""Overrides of per-module rules, whose dotted keys hold a module's dotted name."""
+"""Apply overrides of per-module rules, whose dotted keys hold a module's dotted name."""
 
 from collections.abc import Collection
 from typing import Any
 
 from runner.errors import UserError
+from runner.parsing.rule_paths import Keys, merge_rule, split_at_method
 
 TABLES = ("optimization.module_name_configs", "optimization.module_type_configs")
 
 
 def table_of(key: str) -> str | None:
-    return next((table for table in TABLES if f"{key}.".startswith(f"{table}.")), None)
-
-
-def split(path: str, value: Any, methods: Collection[str]) -> tuple[str, list[str]]:
-    """Split `layer1.0.conv1.quantize.bits` into the module's name and the keys inside its rule."""
-    parts = path.split(".")
-    cut = next((i for i, part in enumerate(parts) if i and part in methods), None)
-    if cut is None:
-        # A plain value with no method before it is a misspelt method; its check names it.
-        cut = len(parts) if isinstance(value, dict | None) else max(len(parts) - 2, 1)
-    return ".".join(parts[:cut]), parts[cut:]
+    """Return the table of rules that an override's key names or lies in, if there is one."""
+    for table in TABLES:
+        if key == table or key.startswith(f"{table}."):
+            return table
+    return None
 
 
 def apply(
     rules: dict[Any, Any] | None, path: str, value: Any, methods: Collection[str]
 ) -> dict[str, Any]:
-    """`rules`, by whole module name, after setting `path` (empty: the table itself) to `value`."""
-    merged = {str(name): rule for name, rule in (rules or {}).items()}
+    """Return `rules` with `path` set to `value`. An empty path means the table itself."""
+    merged = _with_text_names(rules)
     if path:
-        name, keys = split(path, value, methods)
-        for key in reversed(keys):
-            value = {key: value}
-        value = {name: value}
+        name, rule_keys = _split(path, value, methods)
+        merge_rule(merged, name, rule_keys, value)
+        return merged
     if value is None:
         return {}
     if not isinstance(value, dict):
         raise UserError(f"{value} is no table of rules. Write {{name:{{quantize:{{bits:4}}}}}}.")
-    for name, rule in value.items():
-        merged[str(name)] = _merge(merged.get(str(name)), rule)
+    for module_name, rule in value.items():
+        merge_rule(merged, (str(module_name),), (), rule)
     return merged
 
 
 def delete(rules: dict[Any, Any] | None, path: str, methods: Collection[str]) -> dict[str, Any]:
-    """`rules` without what `path` names."""
+    """Return `rules` without the rule or the setting that `path` names."""
     if not path:
         return {}
-    name, keys = split(path, None, methods)
-    node = remaining = apply(rules, "", {}, methods)
-    *parents, last = [name, *keys]
+    name, rule_keys = _split(path, None, methods)
+    *parents, last = [".".join(name), *rule_keys]
+    remaining = _with_text_names(rules)
+    node = remaining
     for key in parents:
         node = node.get(key) or {}
     if last not in node:
@@ -56,7 +51,15 @@ def delete(rules: dict[Any, Any] | None, path: str, methods: Collection[str]) ->
     return remaining
 
 
-def _merge(old: Any, new: Any) -> Any:
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return new
-    return {**old, **{key: _merge(old.get(key), value) for key, value in new.items()}}
+def _with_text_names(rules: dict[Any, Any] | None) -> dict[str, Any]:
+    return {str(name): rule for name, rule in (rules or {}).items()}
+
+
+def _split(path: str, value: Any, methods: Collection[str]) -> tuple[Keys, Keys]:
+    name, rule_keys = split_at_method(path.split("."), methods)
+    if rule_keys or isinstance(value, dict | None):
+        return name, rule_keys
+    # A plain value with no method before it follows a misspelt method and one of its settings.
+    # Both go into the rule, whose check then names the method.
+    name_length = max(len(name) - 2, 1)
+    return name[:name_length], name[name_length:]

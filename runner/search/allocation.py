@@ -1,14 +1,17 @@
-"""Choosing one option for each unit: a multiple-choice knapsack, solved by HiGHS."""
+"""Choose one option for each unit: a multiple-choice knapsack, solved by HiGHS."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
+from runner.runs.pareto import pareto_front
+
+# For each unit, the index of one of its options.
 Choice = tuple[int, ...]
 # A limit in nodes, unlike one in seconds, gives the same answer on every machine.
-_SOLVER = {"mip_rel_gap": 1e-3, "node_limit": 2000}
+_SOLVER_OPTIONS = {"mip_rel_gap": 1e-3, "node_limit": 2000}
 
 
 @attrs.frozen(kw_only=True)
@@ -28,14 +31,13 @@ class Option:
     layer_ms: float | None = None
 
 
-def front(points: Sequence[Sequence[float]]) -> list[int]:
-    """The indices of the points that no other beats or equals in every coordinate."""
-    kept: list[int] = []
-    for index in sorted(range(len(points)), key=lambda index: tuple(points[index])):
-        pairs = (zip(points[other], points[index], strict=True) for other in kept)
-        if not any(all(theirs <= ours for theirs, ours in pair) for pair in pairs):
-            kept.append(index)
-    return kept
+@attrs.frozen
+class _Variable:
+    """An option as the solver sees it. `values` holds the goal, then each limited quantity."""
+
+    unit: int
+    index: int
+    values: list[float]
 
 
 @attrs.frozen
@@ -45,46 +47,65 @@ class OptionTable:
     units: Sequence[Sequence[Option]]
 
     def total(self, choice: Choice, quantity: str) -> float:
+        """Add up a quantity over the chosen options."""
         chosen = (options[index] for options, index in zip(self.units, choice, strict=True))
         return float(sum(getattr(option, quantity) for option in chosen))
 
     def least(self, *quantities: str) -> Choice:
-        """The choice with the least of the first quantity; the others break ties."""
-        keys = ([[getattr(o, name) for name in quantities] for o in unit] for unit in self.units)
-        return tuple(key.index(min(key)) for key in keys)
+        """Return the choice with the least of the first quantity. The others break ties."""
+        choice = []
+        for options in self.units:
+            ranks = [[getattr(option, name) for name in quantities] for option in options]
+            choice.append(ranks.index(min(ranks)))
+        return tuple(choice)
 
     def best(self, goal: str, **limits: float) -> Choice | None:
-        """The choice with the least `goal` whose totals keep `limits`; None if there is none."""
-        from scipy import optimize, sparse
+        """Return the choice with the least `goal` whose totals keep `limits`, or None."""
+        variables = self._variables(goal, limits)
+        units_with_options = {variable.unit for variable in variables}
+        if len(units_with_options) < len(self.units):
+            return None
+        return _solve(variables, len(self.units), list(limits.values()))
 
+    def _variables(self, goal: str, limits: Mapping[str, float]) -> list[_Variable]:
+        """List the options that no other of their unit beats, and that break no limit alone."""
         names = [goal, *limits]
-        owners, places, rows = [], [], []
+        variables = []
         for unit, options in enumerate(self.units):
             points = [[float(getattr(option, name)) for name in names] for option in options]
-            for index in front(points):
-                if all(v <= limit for v, limit in zip(points[index][1:], limits.values())):  # noqa: B905
-                    owners.append(unit)
-                    places.append(index)
-                    rows.append(points[index])
-        if len(set(owners)) < len(self.units):
-            return None
-        costs, *loads = np.array(rows).T
-        # The solver's tolerances are absolute, so all is scaled to the order of the answer.
-        floor = sum(costs[np.equal(owners, unit)].min() for unit in range(len(self.units)))
-        costs = costs / (floor or min(costs[costs > 0], default=1.0))
-        one_each = sparse.csr_array((np.ones(len(owners)), (owners, np.arange(len(owners)))))
-        constraints = [optimize.LinearConstraint(one_each, 1, 1)] + [
-            optimize.LinearConstraint(1e4 * load / limit, ub=1e4)
-            for load, limit in zip(loads, limits.values(), strict=True)
-            if limit > 0
-        ]
-        result = optimize.milp(
-            np.minimum(costs, 1e12),
-            integrality=1,
-            bounds=optimize.Bounds(0, 1),
-            constraints=constraints,
-            options=dict(_SOLVER),
-        )
-        if result.x is None:
-            return None
-        return tuple(place for place, x in zip(places, result.x, strict=True) if x > 0.5)
+            for index in pareto_front(points):
+                limited = zip(points[index][1:], limits.values(), strict=True)
+                if all(value <= limit for value, limit in limited):
+                    variables.append(_Variable(unit, index, points[index]))
+        return variables
+
+
+def _solve(variables: list[_Variable], unit_count: int, limits: list[float]) -> Choice | None:
+    """Pick one variable of each unit, for the least total cost within the limits."""
+    from scipy import optimize, sparse
+
+    units = [variable.unit for variable in variables]
+    costs, *loads = np.array([variable.values for variable in variables]).T
+
+    # The solver's tolerances are absolute, so all is scaled to the order of the answer.
+    scale = sum(costs[np.equal(units, unit)].min() for unit in range(unit_count))
+    if scale == 0:
+        scale = min(costs[costs > 0], default=1.0)
+    costs = np.minimum(costs / scale, 1e12)
+
+    membership = sparse.csr_array((np.ones(len(units)), (units, np.arange(len(units)))))
+    constraints = [optimize.LinearConstraint(membership, 1, 1)]
+    for load, limit in zip(loads, limits, strict=True):
+        if limit > 0:
+            constraints.append(optimize.LinearConstraint(1e4 * load / limit, ub=1e4))
+
+    result = optimize.milp(
+        costs,
+        integrality=1,
+        bounds=optimize.Bounds(0, 1),
+        constraints=constraints,
+        options=dict(_SOLVER_OPTIONS),
+    )
+    if result.x is None:
+        return None
+    return tuple(variable.index for variable, x in zip(variables, result.x, strict=True) if x > 0.5)

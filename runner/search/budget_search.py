@@ -1,4 +1,4 @@
-"""Tightening and relaxing the allocation until the whole recipe keeps the budget.
+"""Tighten and relax the allocation until the whole recipe keeps the budget.
 
 The validation set only sets how much divergence is allowed. It never picks among a module's
 options, so there is little of its noise that could be fitted.
@@ -12,14 +12,16 @@ import attrs
 from runner.search.allocation import Choice, OptionTable
 
 # Once a recipe keeps the budget, no more than this many are built in all; or twice as many, while
-# the nearest that does not keep it has over `_FAR` times its divergence.
-MAX_TRIALS, _FAR = 10, 4.0
+# the nearest that does not keep it has over `_WIDE_GAP` times its divergence.
+MAX_TRIALS = 10
+_WIDE_GAP = 4.0
 # A recipe that promises to gain less than this share is not built.
-_WORTH = 0.01
+_MIN_GAIN = 0.01
 # The share of the allowed drop to aim at, and the share that is close enough.
-_AIM, _CLOSE = 0.95, 0.88
+_TARGET_SHARE = 0.95
+_CLOSE_SHARE = 0.88
 # Trials within this factor in divergence are pooled to tell the trend of the drop.
-_NEAR = 2.0
+_NEIGHBOUR_FACTOR = 2.0
 
 
 @attrs.frozen(kw_only=True)
@@ -47,16 +49,19 @@ Attempt = Callable[[Choice], Trial]
 
 
 def cautious_drop(trial: Trial, trials: Sequence[Trial]) -> float:
-    """The trial's drop; or, if it was lucky, what its neighbours' drops imply for it."""
-    near = [
+    """Return the trial's drop or, if it was lucky, the drop that its neighbours imply for it."""
+    lowest = trial.divergence / _NEIGHBOUR_FACTOR
+    highest = trial.divergence * _NEIGHBOUR_FACTOR
+    neighbours = [
         other
         for other in trials
-        if trial.divergence / _NEAR <= other.divergence <= trial.divergence * _NEAR
-        and math.isfinite(other.drop)
+        if lowest <= other.divergence <= highest and math.isfinite(other.drop)
     ]
-    if not (pooled := sum(other.divergence for other in near)):
+    pooled_divergence = sum(other.divergence for other in neighbours)
+    if pooled_divergence == 0:
         return trial.drop
-    return max(trial.drop, trial.divergence / pooled * sum(other.drop for other in near))
+    pooled_drop = sum(other.drop for other in neighbours)
+    return max(trial.drop, trial.divergence / pooled_divergence * pooled_drop)
 
 
 def within_drop(
@@ -68,92 +73,171 @@ def within_drop(
     goal: str = "bytes",
     max_bytes: float = math.inf,
 ) -> SearchResult:
-    """The least `goal` with a drop of at most `allowed`. `start` is the first divergence to try."""
-    trials: dict[Choice, Trial] = {}
-    levels: dict[float, Trial] = {}
-    exact = table.least("divergence", goal)
-    loosest = max(table.total(table.least(n, "divergence"), "divergence") for n in (goal, "bytes"))
-    level, rest, descents = start, 0.0, 0
+    """Find the least `goal` with a drop of at most `allowed`. Try the divergence `start` first."""
+    search = _DropSearch(table, attempt, allowed, goal, max_bytes)
+    limit: float | None = start
+    while limit is not None:
+        search.try_limit(limit)
+        limit = search.next_limit()
+    return search.result()
 
-    def drop(trial: Trial) -> float:
-        return cautious_drop(trial, list(trials.values()))
 
-    def best() -> Trial | None:
-        holding = (trial for trial in trials.values() if drop(trial) <= allowed)
-        return min(holding, key=lambda t: (t.bytes > max_bytes, getattr(t, goal)), default=None)
+class _DropSearch:
+    """Brackets the largest limit on the divergence whose recipe keeps the allowed drop."""
 
-    while True:
-        choice = None
-        if goal != "bytes" and math.isfinite(max_bytes):
-            # The smallest recipe is the nearest, if no fast one fits.
-            choice = table.best(goal, divergence=level, bytes=max_bytes - rest)
-            choice = choice or table.best("bytes", divergence=level)
-        choice = choice or table.best(goal, divergence=level) or exact
-        if (leader := best()) and leader.bytes <= max_bytes:
-            saving = table.total(leader.choice, goal) - table.total(choice, goal)
-            choice = choice if saving > _WORTH * getattr(leader, goal) else leader.choice
-        if choice not in trials:
-            trials[choice] = attempt(choice)
-            rest = trials[choice].bytes - table.total(choice, "bytes")
-        levels[level] = trials[choice]
+    def __init__(
+        self, table: OptionTable, attempt: Attempt, allowed: float, goal: str, max_bytes: float
+    ) -> None:
+        self._table = table
+        self._attempt = attempt
+        self._allowed = allowed
+        self._goal = goal
+        self._max_bytes = max_bytes
+        self._most_exact = table.least("divergence", goal)
+        # Above this divergence, a looser limit changes no choice.
+        extremes = [table.least(quantity, "divergence") for quantity in (goal, "bytes")]
+        self._loosest_limit = max(table.total(choice, "divergence") for choice in extremes)
+        self._trials: dict[Choice, Trial] = {}
+        self._trial_at: dict[float, Trial] = {}
+        # What the last file held besides the units' weights.
+        self._overhead_bytes = 0.0
+        self._failures_in_a_row = 0
 
-        low = max((at for at, trial in levels.items() if drop(trial) <= allowed), default=0.0)
-        high = min((at for at in levels if at > low), default=math.inf)
-        if not low:
-            if exact in trials:
-                break
-            # The strides grow, so that a budget which nothing meets is soon found out.
-            most, descents = 0.8 ** (2**descents), descents + 1
-            factor = _factor(drop(levels[high]), allowed)
-            level = max(min(high, levels[high].divergence) * min(max(factor, 1 / 16), most), 1e-300)
-            continue
-        good, descents = levels[low], 0
-        if len(trials) >= MAX_TRIALS * (2 if high > _FAR * low else 1):
-            break
-        # One trial alone may look close by bad luck.
-        close = len(trials) > 1 and 0 < _CLOSE * allowed <= drop(good)
-        if (close and good.bytes <= max_bytes) or high < 1.1 * low or low >= loosest:
-            break
+    def try_limit(self, limit: float) -> None:
+        """Build and score the best recipe within a divergence of `limit`, unless it is known."""
+        choice = self._allocate(limit)
+        best = self._best_trial()
+        if best and best.bytes <= self._max_bytes and not self._is_worth_building(choice, best):
+            choice = best.choice
+        if choice not in self._trials:
+            trial = self._attempt(choice)
+            self._trials[choice] = trial
+            self._overhead_bytes = trial.bytes - self._table.total(choice, "bytes")
+        self._trial_at[limit] = self._trials[choice]
+
+    def next_limit(self) -> float | None:
+        """Return the limit to try next, or None if the search is over."""
+        passing = [limit for limit, trial in self._trial_at.items() if self._passes(trial)]
+        low = max(passing, default=0.0)
+        high = min((limit for limit in self._trial_at if limit > low), default=math.inf)
+        if low == 0:
+            if self._most_exact in self._trials:
+                return None
+            return self._tighten(high)
+        self._failures_in_a_row = 0
+        if self._is_finished(low, high):
+            return None
         if math.isfinite(high):
-            level = _between(low, high, drop(good), drop(levels[high]), allowed)
-        else:
-            level = min(max(good.divergence * _factor(drop(good), allowed), 1.3 * low), 8 * low)
-    chosen = best() or trials[exact]
-    return SearchResult(
-        list(trials.values()), chosen, drop(chosen) <= allowed and chosen.bytes <= max_bytes
-    )
+            return self._interpolate(low, high)
+        return self._relax(low)
 
+    def result(self) -> SearchResult:
+        chosen = self._best_trial() or self._trials[self._most_exact]
+        met = self._passes(chosen) and chosen.bytes <= self._max_bytes
+        return SearchResult(list(self._trials.values()), chosen, met)
 
-def _factor(drop: float, allowed: float) -> float:
-    """By how much the divergence may grow, if the drop grows with it."""
-    return _AIM * allowed / drop if drop > 0 else 1e9
+    def _drop(self, trial: Trial) -> float:
+        return cautious_drop(trial, list(self._trials.values()))
 
+    def _passes(self, trial: Trial) -> bool:
+        return self._drop(trial) <= self._allowed
 
-def _between(low: float, high: float, low_drop: float, high_drop: float, allowed: float) -> float:
-    """Where the line between two levels reaches the aim, but well inside them."""
-    line = low + (high - low) * (_AIM * allowed - low_drop) / (high_drop - low_drop)
-    margin: float = (high / low) ** 0.2
-    return min(max(line, low * margin), high / margin)
+    def _best_trial(self) -> Trial | None:
+        """Return the passing trial with the least goal. One whose file fits comes first."""
+
+        def rank(trial: Trial) -> tuple[bool, float]:
+            return trial.bytes > self._max_bytes, getattr(trial, self._goal)
+
+        passing = [trial for trial in self._trials.values() if self._passes(trial)]
+        return min(passing, key=rank, default=None)
+
+    def _allocate(self, limit: float) -> Choice:
+        table = self._table
+        if self._goal != "bytes" and math.isfinite(self._max_bytes):
+            weight_bytes = self._max_bytes - self._overhead_bytes
+            fastest = table.best(self._goal, divergence=limit, bytes=weight_bytes)
+            # The smallest recipe is the nearest, if no fast one fits.
+            choice = fastest or table.best("bytes", divergence=limit)
+            if choice:
+                return choice
+        return table.best(self._goal, divergence=limit) or self._most_exact
+
+    def _is_worth_building(self, choice: Choice, best: Trial) -> bool:
+        gain = self._table.total(best.choice, self._goal) - self._table.total(choice, self._goal)
+        best_value: float = getattr(best, self._goal)
+        return gain > _MIN_GAIN * best_value
+
+    def _is_finished(self, low: float, high: float) -> bool:
+        """Tell whether to stop, given the highest limit that passed and the lowest above it."""
+        max_trials = MAX_TRIALS
+        if high > _WIDE_GAP * low:
+            max_trials *= 2
+        if len(self._trials) >= max_trials:
+            return True
+        trial = self._trial_at[low]
+        is_close = 0 < _CLOSE_SHARE * self._allowed <= self._drop(trial)
+        # One trial alone may look close by bad luck.
+        if is_close and len(self._trials) > 1 and trial.bytes <= self._max_bytes:
+            return True
+        return high < 1.1 * low or low >= self._loosest_limit
+
+    def _tighten(self, high: float) -> float:
+        """Step down from the lowest limit so far, while none has passed."""
+        # The steps grow, so that a budget which nothing meets is soon found out.
+        max_factor: float = 0.8 ** (2**self._failures_in_a_row)
+        self._failures_in_a_row += 1
+        trial = self._trial_at[high]
+        factor = min(max(self._factor_to_target(trial), 1 / 16), max_factor)
+        return max(min(high, trial.divergence) * factor, 1e-300)
+
+    def _relax(self, low: float) -> float:
+        """Step up from the highest limit so far, which has passed."""
+        trial = self._trial_at[low]
+        estimate = trial.divergence * self._factor_to_target(trial)
+        return min(max(estimate, 1.3 * low), 8 * low)
+
+    def _interpolate(self, low: float, high: float) -> float:
+        """Find where the line between two limits reaches the target, but stay well inside them."""
+        low_drop = self._drop(self._trial_at[low])
+        high_drop = self._drop(self._trial_at[high])
+        target = _TARGET_SHARE * self._allowed
+        estimate = low + (high - low) * (target - low_drop) / (high_drop - low_drop)
+        margin: float = (high / low) ** 0.2
+        return min(max(estimate, low * margin), high / margin)
+
+    def _factor_to_target(self, trial: Trial) -> float:
+        """Estimate by what factor the divergence may change, if the drop changes with it."""
+        drop = self._drop(trial)
+        if drop > 0:
+            return _TARGET_SHARE * self._allowed / drop
+        return 1e9
 
 
 def within_bytes(
     table: OptionTable, attempt: Attempt, max_bytes: int, *, rest: float
 ) -> SearchResult:
-    """The least divergence in a file of `max_bytes`. `rest` is a guess at its other content."""
+    """Find the least divergence in a file of `max_bytes`.
+
+    `rest` is a first guess at the bytes that the file holds besides the units' weights.
+    """
     trials: dict[Choice, Trial] = {}
-    smallest, best = table.least("bytes", "divergence"), None
+    smallest = table.least("bytes", "divergence")
+    best: Trial | None = None
     margin = 0.0
-    while not (best and len(trials) >= MAX_TRIALS):
+    while best is None or len(trials) < MAX_TRIALS:
         choice = table.best("divergence", bytes=max_bytes - rest - margin) or smallest
-        if best and table.total(choice, "divergence") >= (1 - 3 * _WORTH) * best.divergence:
+        if best and table.total(choice, "divergence") >= (1 - 3 * _MIN_GAIN) * best.divergence:
             break
         if choice not in trials:
             trials[choice] = attempt(choice)
-        rest = trials[choice].bytes - table.total(choice, "bytes")
-        if trials[choice].bytes <= max_bytes:
-            best = trials[choice]
+        trial = trials[choice]
+        rest = trial.bytes - table.total(choice, "bytes")
+        if trial.bytes <= max_bytes:
+            best = trial
         elif choice == smallest:
             break
         else:
+            # The file came out too large, so the next one leaves more room.
             margin = 3 * margin + 0.001 * max_bytes
-    return SearchResult(list(trials.values()), best or trials[smallest], best is not None)
+    chosen = best or trials[smallest]
+    return SearchResult(list(trials.values()), chosen, met=best is not None)

@@ -1,4 +1,4 @@
-"""The keys that turn an optimization config into a search."""
+"""Read the keys that turn an optimization config into a search."""
 
 import logging
 from collections.abc import Mapping
@@ -27,27 +27,31 @@ class SearchConfig:
 
     @property
     def rules(self) -> list[ModuleOptimizationConfig]:
-        problems, rules = [], []
-        at = f"optimization.candidates.{self.minimize}"
+        """The checked candidates for the goal, without empty ones."""
+        problems = []
+        rules = []
+        path = f"optimization.candidates.{self.minimize}"
         for index, data in enumerate(self.candidates.get(self.minimize, [])):
             try:
-                rules.append(ModuleOptimizationConfig.from_dict(data, f"{at}.{index}"))
+                rule = ModuleOptimizationConfig.from_dict(data, f"{path}.{index}")
             except UserError as error:
                 problems.append(str(error))
                 continue
-            problems += [
-                f"{at}.{index}.{name}: these settings act across modules, but the search chooses "
-                "for each module alone. Remove this candidate."
-                for name, method in rules[-1].methods.items()
-                if method.shared()
-            ]
+            for name, method in rule.methods.items():
+                if method.shared():
+                    problems.append(
+                        f"{path}.{index}.{name}: these settings act across modules, but the search "
+                        "chooses for each module alone. Remove this candidate."
+                    )
+            if rule.methods:
+                rules.append(rule)
         refuse(problems)
-        if not any(rule.methods for rule in rules):
-            raise UserError(f"{at}: there is nothing to choose from. List some module configs.")
-        return [rule for rule in rules if rule.methods]
+        if not rules:
+            raise UserError(f"{path}: there is nothing to choose from. List some module configs.")
+        return rules
 
     def announce(self) -> None:
-        """What `task=plan` can say before anything is trained."""
+        """Log what `task=plan` can say of the search before anything is trained."""
         log.info(
             "This plan shows your own rules only. Once the model is trained, the search chooses "
             "among %d candidates for each layer that no rule covers.",
@@ -55,7 +59,7 @@ class SearchConfig:
         )
 
     def allowed_drop(self, score: float) -> float | None:
-        """What the float model's `score` may lose. None: as little as `max_bytes` permits."""
+        """Return what the float `score` may lose. None means as little as `max_bytes` permits."""
         if self.max_drop is not None:
             return self.max_drop
         if self.max_bytes is not None and self.minimize == "size":
@@ -64,24 +68,33 @@ class SearchConfig:
 
 
 def read(node: Mapping[str, Any]) -> tuple[OptimizationConfig, SearchConfig | None]:
-    """The ordinary part of the `optimization` node, and the search if it asks for one."""
-    keys = attrs.fields_dict(SearchConfig)
-    own = {key: value for key, value in node.items() if key in keys and value is not None}
-    rest = {key: value for key, value in node.items() if key not in keys}
-    if "candidates" not in own:
-        refuse(f"optimization.{key}: only a search takes it. Add optimization=auto." for key in own)
-        return OptimizationConfig.from_dict(rest), None
-    known = [*keys, *OptimizationConfig().as_dict()]
-    problems = [
-        f"optimization.{key}: unknown key.{suggest(key, known)}" for key in rest if key not in known
-    ]
+    """Split the `optimization` node into the user's own rules and the search, if it has one."""
+    search_keys = attrs.fields_dict(SearchConfig)
+    search_node = {
+        key: value for key, value in node.items() if key in search_keys and value is not None
+    }
+    recipe_node = {key: value for key, value in node.items() if key not in search_keys}
+    if "candidates" not in search_node:
+        refuse(
+            f"optimization.{key}: only a search takes it. Add optimization=auto."
+            for key in search_node
+        )
+        return OptimizationConfig.from_dict(recipe_node), None
+
+    # Unknown keys are refused here, so that the suggestion can name a key of the search too.
+    problems = []
+    known_keys = [*search_keys, *OptimizationConfig().as_dict()]
+    for key in node:
+        if key not in known_keys:
+            problems.append(f"optimization.{key}: unknown key.{suggest(key, known_keys)}")
+            del recipe_node[key]
     try:
-        search = structure(own, SearchConfig, "optimization")
-        search.rules  # noqa: B018
+        search = structure(search_node, SearchConfig, "optimization")
+        search.rules  # noqa: B018 - Reading the candidates checks them.
     except UserError as error:
         problems.append(str(error))
     try:
-        recipe = OptimizationConfig.from_dict({k: v for k, v in rest.items() if k in known})
+        recipe = OptimizationConfig.from_dict(recipe_node)
     except UserError as error:
         problems.append(str(error))
     refuse(problems)

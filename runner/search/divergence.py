@@ -1,4 +1,4 @@
-"""How far a changed model's outputs are from the float model's.
+"""Measure how far a changed model's outputs are from the float model's.
 
 Unlike a score this needs no labels, never improves by luck, and nearly adds up over modules.
 For logits it is the mean Kullback-Leibler divergence; for other outputs, half the mean squared
@@ -20,7 +20,7 @@ from runner.workload.logits import as_logits, one_per_class
 
 Outputs = Literal["logits", "probabilities", "values"]
 # With more classes than this, the divergence is estimated on this many sampled ones.
-_CLASSES = 128
+_MAX_CLASSES = 128
 # Stands for outputs that are no longer finite.
 BROKEN = 1e6
 
@@ -33,57 +33,67 @@ class Curvature:
     columns: Tensor
 
 
-class Reference:
-    """The float model's answers to some batches, in far less memory than a vocabulary's logits."""
+class FloatReference:
+    """The float model's outputs on some batches, in far less memory than a vocabulary's logits."""
 
     def __init__(self, model: nn.Module, batches: Sequence[Inputs], kind: Outputs) -> None:
-        self._model, self._batches, self._kind = model, batches, kind
-        self._logits = kind != "values"
+        self._model = model
+        self._batches = batches
+        self._kind = kind
+        self._has_classes = kind != "values"
         self._generator = torch.Generator().manual_seed(0)
-        self._kept: list[tuple[Tensor, ...]] = []
+        self._summaries: list[tuple[Tensor, ...]] = []
         self._variance = 1.0
         with torch.no_grad():
             for batch in batches:
-                self._kept.append(self._summary(self._outputs(batch)))
-        if not self._logits:
-            values = torch.cat([kept[0].flatten() for kept in self._kept])
+                self._summaries.append(self._summarize(self._outputs(batch)))
+        if not self._has_classes:
+            values = torch.cat([summary[0].flatten() for summary in self._summaries])
             self._variance = float(values.var(correction=0)) or 1.0
 
     def divergence(self) -> float:
-        """Of the model as it is now."""
+        """Run the model as it is now, and return its mean divergence from the float outputs."""
         with torch.no_grad():
             parts = [
-                self._distances(self._outputs(batch), kept)
-                for batch, kept in zip(self._batches, self._kept, strict=True)
+                self._distances(self._outputs(batch), summary)
+                for batch, summary in zip(self._batches, self._summaries, strict=True)
             ]
         mean = float(torch.cat(parts).mean())
-        return min(mean, BROKEN) if math.isfinite(mean) else BROKEN
+        if not math.isfinite(mean):
+            return BROKEN
+        return min(mean, BROKEN)
 
     def curvatures(self, weights: Iterable[tuple[nn.Parameter, int]]) -> dict[Tensor, Curvature]:
-        """For each (parameter, output axis) that gradients reach, one gradient at a time."""
+        """Measure the curvature of each (parameter, output axis) that gradients reach.
+
+        Each gradient is summed and freed as it arrives, so only one is held at a time.
+        """
         found: dict[Tensor, Curvature] = {}
         axes: dict[Tensor, int] = dict(weights)
 
-        def take(parameter: Tensor) -> None:
+        def add_gradient(parameter: Tensor) -> None:
             assert parameter.grad is not None
             squares = to_matrix(parameter.grad.to_dense(), axes[parameter]).float().square_()
             parameter.grad = None
-            rows, columns = squares.sum(dim=1), squares.sum(dim=0)
-            if earlier := found.get(parameter):
-                rows, columns = rows + earlier.rows, columns + earlier.columns
+            rows = squares.sum(dim=1)
+            columns = squares.sum(dim=0)
+            if parameter in found:
+                rows = rows + found[parameter].rows
+                columns = columns + found[parameter].columns
             found[parameter] = Curvature(rows, columns)
 
         count = 0
         with ExitStack() as undo, torch.enable_grad():
             for parameter in self._model.parameters():
                 undo.callback(parameter.requires_grad_, parameter.requires_grad)
-                if parameter.requires_grad_(parameter in axes).requires_grad:
-                    undo.enter_context(parameter.register_post_accumulate_grad_hook(take))
+                parameter.requires_grad_(parameter in axes)
+                if parameter in axes:
+                    undo.enter_context(parameter.register_post_accumulate_grad_hook(add_gradient))
             for batch in self._batches:
                 outputs = self._outputs(batch)
                 count += len(outputs)
                 try:
-                    outputs.backward(self._direction(outputs.detach()))
+                    outputs.backward(self._random_direction(outputs.detach()))
                 except RuntimeError:  # The model need not be differentiable: probes still tell.
                     return {}
         return {
@@ -93,46 +103,57 @@ class Reference:
         }
 
     def _outputs(self, batch: Inputs) -> Tensor:
-        """[positions, classes], or [values, 1]."""
+        """Run the model, and return logits as [positions, classes] or values as [values, 1]."""
         # A model that samples must draw the same numbers each time.
         torch.default_generator.manual_seed(0)
         outputs = main_output(call(self._model, batch)).float()
-        if not self._logits:
+        if not self._has_classes:
             return outputs.reshape(-1, 1)
-        outputs = outputs[:, None] if outputs.ndim == 1 else outputs
-        outputs = (outputs if outputs.ndim <= 3 else outputs.movedim(1, -1)).flatten(0, -2)
+        if outputs.ndim == 1:
+            outputs = outputs[:, None]
+        elif outputs.ndim > 3:  # Images have their classes on axis 1.
+            outputs = outputs.movedim(1, -1)
+        outputs = outputs.flatten(0, -2)
         if self._kind == "probabilities":
             outputs = as_logits(outputs)
         return one_per_class(outputs)
 
-    def _summary(self, outputs: Tensor) -> tuple[Tensor, ...]:
-        """The values; for logits some classes, their log-probabilities and how much each counts."""
-        if not self._logits:
+    def _summarize(self, outputs: Tensor) -> tuple[Tensor, ...]:
+        """Keep the values; of logits, some classes, their log-probabilities and their shares."""
+        if not self._has_classes:
             return (outputs,)
-        logs = outputs.log_softmax(dim=1)
-        if logs.shape[1] <= _CLASSES:
-            return torch.arange(logs.shape[1]).expand_as(logs), logs, logs.exp()
-        offsets = torch.rand(len(logs), 1, generator=self._generator)
-        marks = (torch.arange(_CLASSES) + offsets) / _CLASSES
-        classes = torch.searchsorted(logs.exp().cumsum_(dim=1), marks).clamp(max=logs.shape[1] - 1)
-        return classes, logs.gather(1, classes), torch.full_like(marks, 1 / _CLASSES)
+        log_probs = outputs.log_softmax(dim=1)
+        positions, class_count = log_probs.shape
+        if class_count <= _MAX_CLASSES:
+            classes = torch.arange(class_count).expand_as(log_probs)
+            return classes, log_probs, log_probs.exp()
+        # Draw classes by their probability, at evenly spaced quantiles with a random offset.
+        offsets = torch.rand(positions, 1, generator=self._generator)
+        quantiles = (torch.arange(_MAX_CLASSES) + offsets) / _MAX_CLASSES
+        cumulative = log_probs.exp().cumsum_(dim=1)
+        classes = torch.searchsorted(cumulative, quantiles).clamp(max=class_count - 1)
+        shares = torch.full_like(quantiles, 1 / _MAX_CLASSES)
+        return classes, log_probs.gather(1, classes), shares
 
-    def _distances(self, outputs: Tensor, kept: tuple[Tensor, ...]) -> Tensor:
-        if not self._logits:
-            if outputs.shape != kept[0].shape:
+    def _distances(self, outputs: Tensor, summary: tuple[Tensor, ...]) -> Tensor:
+        """Return the divergence at each position of one batch."""
+        if not self._has_classes:
+            if outputs.shape != summary[0].shape:
                 return outputs.new_full((1,), BROKEN)
-            return (outputs - kept[0]).square().flatten() / (2 * self._variance)
-        classes, before, shares = kept
-        change = (outputs.log_softmax(dim=1).gather(1, classes) - before).double().clamp(-200, 200)
+            return (outputs - summary[0]).square().flatten() / (2 * self._variance)
+        classes, before, shares = summary
+        after = outputs.log_softmax(dim=1).gather(1, classes)
+        change = (after - before).double().clamp(-200, 200)
         # Each term is positive, and their expectation is the divergence (Schulman, 2020).
-        return (shares * (change.expm1() - change)).masked_fill(shares == 0, 0.0).sum(dim=1)
+        terms = shares * (change.expm1() - change)
+        return terms.masked_fill(shares == 0, 0.0).sum(dim=1)
 
-    def _direction(self, outputs: Tensor) -> Tensor:
-        """Random, with the divergence's Hessian in the outputs as its covariance."""
+    def _random_direction(self, outputs: Tensor) -> Tensor:
+        """Draw a direction whose covariance is the divergence's Hessian in the outputs."""
         signs = torch.randint(2, outputs.shape, generator=self._generator, dtype=torch.int8)
         signs = signs.mul_(2).sub_(1)
-        if not self._logits:
+        if not self._has_classes:
             return signs / math.sqrt(self._variance)
-        chances = outputs.softmax(dim=1)
-        noise = chances.sqrt().mul_(signs)
-        return noise.sub_(chances.mul_(noise.sum(dim=1, keepdim=True)))
+        probabilities = outputs.softmax(dim=1)
+        noise = probabilities.sqrt().mul_(signs)
+        return noise.sub_(probabilities.mul_(noise.sum(dim=1, keepdim=True)))

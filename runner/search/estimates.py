@@ -1,4 +1,4 @@
-"""What a rule does to one weight, told without running the model.
+"""Estimate what a rule does to one weight, without running the model.
 
 The divergence is taken to second order, with the curvature factored into one number for each
 output and the covariance of the inputs (as in K-FAC; Martens and Grosse, 2015).
@@ -19,7 +19,8 @@ from runner.compression.tensor.packed import PackedWeight, to_matrix
 from runner.search.divergence import Curvature
 
 # A larger weight is judged on a sample of its rows.
-_SAMPLE_VALUES, _SAMPLE_ROWS = 2**17, 32
+_SAMPLE_VALUES = 2**17
+_MIN_SAMPLE_ROWS = 32
 # What the manifest spends on a packed weight, besides its data.
 _RECORD_BYTES = 110
 
@@ -28,40 +29,50 @@ def codec_of(rule: ModuleOptimizationConfig) -> Codec | None:
     return next((method for method in rule.methods.values() if isinstance(method, Codec)), None)
 
 
+def _pruner_of(rule: ModuleOptimizationConfig) -> Pruner | None:
+    return next((method for method in rule.methods.values() if isinstance(method, Pruner)), None)
+
+
 @attrs.define(eq=False, slots=False)
-class Weight:
+class CalibratedWeight:
     """One weight, and what calibration has shown of it.
 
     Attributes:
-        evidence: from the calibration batches, for methods to fit on.
-        hessian: from other batches. On its own batches a fitted method looks better than it is.
+        stats: from the calibration batches, for methods to fit on.
+        held_out_hessian: from other batches. On its own batches a fitted method looks better than
+            it is.
     """
 
     parameter: nn.Parameter
     layer: Layer
     curvature: Curvature | None
-    evidence: CalibrationStats
-    hessian: Tensor | None
+    stats: CalibrationStats
+    held_out_hessian: Tensor | None
 
     def estimate(self, rule: ModuleOptimizationConfig) -> tuple[int, float]:
-        """Bytes and divergence. Without a curvature, the divergence is only good for ranking."""
+        """Estimate bytes and divergence. Without a curvature, the latter only serves to rank."""
         rows, importance = self._sample
         matrix = self._matrix[rows].float()
         packed = self._packed(rule, matrix)
-        error = packed.matrix() - matrix
-        if self.hessian is not None:
-            grouped = error.view(len(self.hessian), -1, self.layer.columns)
-            traces = self.hessian.diagonal(dim1=1, dim2=2).sum(dim=1, keepdim=True)
-            by_row = ((grouped @ self.hessian) * grouped).sum(dim=2) / traces.clamp(min=1e-30)
-        elif self.curvature:
-            by_row = error.square() @ (self.curvature.columns / self.curvature.columns.sum())
-        else:
-            by_row = error.square().mean(dim=1)
+        row_errors = self._row_errors(packed.matrix() - matrix)
+        divergence = float(row_errors.flatten() @ importance) / 2
         size = stored_bytes(packed) * self.layer.rows // len(rows) + _RECORD_BYTES
-        return size, max(float(by_row.flatten() @ importance) / 2, 0.0)
+        return size, max(divergence, 0.0)
+
+    def _row_errors(self, error: Tensor) -> Tensor:
+        """Average each row's squared error, weighted by the best that is known of the inputs."""
+        hessian = self.held_out_hessian
+        if hessian is not None:
+            grouped = error.view(len(hessian), -1, self.layer.columns)
+            traces = hessian.diagonal(dim1=1, dim2=2).sum(dim=1, keepdim=True)
+            return ((grouped @ hessian) * grouped).sum(dim=2) / traces.clamp(min=1e-30)
+        if self.curvature:
+            column_shares = self.curvature.columns / self.curvature.columns.sum()
+            return error.square() @ column_shares
+        return error.square().mean(dim=1)
 
     def compressed(self, rule: ModuleOptimizationConfig) -> tuple[int, Tensor]:
-        """The bytes and the values of the whole weight under `rule`."""
+        """Compress a copy of the whole weight, and return its bytes and its values."""
         packed = self._packed(rule, self._matrix.clone())
         packed = attrs.evolve(packed, shape=self.layer.shape, axis=self.layer.axis)
         return stored_bytes(packed) + _RECORD_BYTES, packed.dequantize().to(self.parameter.dtype)
@@ -71,29 +82,41 @@ class Weight:
         return to_matrix(self.parameter.detach(), self.layer.axis)
 
     def _packed(self, rule: ModuleOptimizationConfig, matrix: Tensor) -> PackedWeight:
+        """Fit `rule` to these rows of the weight, and pack them."""
         layer = self.layer
         shape = (len(matrix), layer.columns // layer.kernel_size, *layer.shape[2:])
-        pruner = next((m for m in rule.methods.values() if isinstance(m, Pruner)), None)
+        pruner = _pruner_of(rule)
+        sparsity = pruner.sparsity if pruner else 0.0
         stack = Stack(Layer(layer.kind, shape), pruner, codec_of(rule))
         # Fitting adjusts the weight in place.
         values = matrix.reshape(shape).clone(memory_format=torch.contiguous_format)
-        stack.fit(values, 1.0, pruner.sparsity if pruner else 0.0, self.evidence)
+        stack.fit(values, 1.0, sparsity, self.stats)
         return stack.pack(values)
 
     @cached_property
     def _sample(self) -> tuple[Tensor, Tensor]:
         """Some rows, and the importance of all the rows that each one stands for."""
-        matrix, count = self._matrix, max(_SAMPLE_VALUES // self.layer.columns, _SAMPLE_ROWS)
-        importance = self.curvature.rows if self.curvature else None
-        if importance is None:
-            energy = float(matrix.float().square().mean()) or 1.0
-            importance = torch.full((len(matrix),), 1 / (energy * len(matrix)))
-        if len(matrix) <= count or (self.hessian is not None and len(self.hessian) > 1):
+        matrix = self._matrix
+        count = max(_SAMPLE_VALUES // self.layer.columns, _MIN_SAMPLE_ROWS)
+        importance = self._row_importance(matrix)
+        # A grouped convolution needs all its rows, to pair each with its group's Hessian.
+        is_grouped = self.held_out_hessian is not None and len(self.held_out_hessian) > 1
+        if len(matrix) <= count or is_grouped:
             return torch.arange(len(matrix)), importance
         # Half of the draws go by importance: a few rows can decide, such as frequent tokens'.
-        chances = (count / 2 * (1 / len(matrix) + importance / importance.sum())).clamp(max=1)
+        shares = 1 / len(matrix) + importance / importance.sum()
+        chances = (count / 2 * shares).clamp(max=1)
         # The rows with the extreme values set the range of a whole tensor.
-        chances[torch.stack([matrix.amax(dim=1).argmax(), matrix.amin(dim=1).argmin()])] = 1
+        extreme_rows = torch.stack([matrix.amax(dim=1).argmax(), matrix.amin(dim=1).argmin()])
+        chances[extreme_rows] = 1
+        # Take a row wherever the rounded running sum of the chances goes up.
         steps = (chances.double().cumsum(dim=0) + 0.5).floor()
         rows = steps.diff(prepend=steps.new_zeros(1)).nonzero()[:, 0]
         return rows, (importance / chances)[rows]
+
+    def _row_importance(self, matrix: Tensor) -> Tensor:
+        """Return the rows' curvature, or else equal values that make the error a relative one."""
+        if self.curvature:
+            return self.curvature.rows
+        mean_square = float(matrix.float().square().mean()) or 1.0
+        return torch.full((len(matrix),), 1 / (mean_square * len(matrix)))

@@ -1,4 +1,4 @@
-"""The time of each unit's layers under each option, on the kernels that would run them."""
+"""Time each unit's layers under each option, on the kernels that would run them."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ from runner.search.allocation import Option
 from runner.search.cache import MeasurementCache
 from runner.search.units import Unit
 
-_SECONDS = 0.02
+_RACE_SECONDS = 0.02
 
 
 def timed(
@@ -36,39 +36,58 @@ def timed(
     mode: RuntimeMode,
     threads: int,
 ) -> list[list[Option]]:
-    """`table` with `layer_ms`. Layers of one kind and shape are timed once."""
+    """Return `table` with `layer_ms` filled in. Layers of one kind and shape are timed once."""
     if mode not in (RuntimeMode.CPU, RuntimeMode.GPU):
         mode = RuntimeMode.INFERENCE_AUTO
-    calls = _calls(model, units, example)
-    result = []
+    calls = _record_calls(model, units, example)
+    timed_table = []
     for unit, options in track(zip(units, table, strict=True), "Timing", len(units)):
-        rules, totals = [option.rule for option in options], [0.0] * len(options)
-        for module in dict.fromkeys(map(model.get_submodule, unit.names)):
+        totals = [0.0] * len(options)
+        modules = dict.fromkeys(model.get_submodule(name) for name in unit.names)
+        for module in modules:
             for inputs in calls.get(module, []):
-                shapes = [tensor.shape for tensor in (*tensors(inputs), *module.parameters())]
-                where = [repr(module), shapes, str(mode), threads]
-                plain = store.once(["time", *where], partial(_time, module, inputs, mode, threads))
-                for index, rule in enumerate(rules):
-                    if not rule:
-                        totals[index] += plain
-                        continue
-                    ratio = partial(_ratio, module, rule, inputs, mode, threads)
-                    totals[index] += plain * store.once([rule, *where], ratio)
-        result.append([attrs.evolve(o, layer_ms=ms) for o, ms in zip(options, totals, strict=True)])
-    return result
+                times = _time_options(module, inputs, options, store, mode, threads)
+                totals = [total + ms for total, ms in zip(totals, times, strict=True)]
+        pairs = zip(options, totals, strict=True)
+        timed_table.append([attrs.evolve(option, layer_ms=ms) for option, ms in pairs])
+    return timed_table
 
 
-def _calls(
+def _time_options(
+    module: nn.Module,
+    inputs: Inputs,
+    options: Sequence[Option],
+    cache: MeasurementCache,
+    mode: RuntimeMode,
+    threads: int,
+) -> list[float]:
+    """Return the milliseconds of one call of `module` under each option."""
+    shapes = [tensor.shape for tensor in (*tensors(inputs), *module.parameters())]
+    layer_key = [repr(module), shapes, str(mode), threads]
+    measure_float = partial(_float_ms, module, inputs, mode, threads)
+    float_ms = cache.once(["time", *layer_key], measure_float)
+    times = []
+    for option in options:
+        ratio = 1.0
+        if option.rule:
+            measure_ratio = partial(_time_ratio, module, option.rule, inputs, mode, threads)
+            ratio = cache.once([option.rule, *layer_key], measure_ratio)
+        times.append(float_ms * ratio)
+    return times
+
+
+def _record_calls(
     model: nn.Module, units: Sequence[Unit], example: Inputs
 ) -> dict[nn.Module, list[Inputs]]:
-    """The inputs of each call. Attention has no kernels, so its time is the same for all rules."""
+    """Run the model on `example`, and return the inputs of each call of the units' modules."""
     calls: dict[nn.Module, list[Inputs]] = {}
 
     def keep(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         calls.setdefault(module, []).append((*args, *kwargs.values()))
 
-    sites = [site for unit in units for sites in unit.weights for site in sites]
-    modules = {model.get_submodule(s.module) for s in sites if s.layer.kind != "attention"}
+    # Attention has no kernels, so its time is the same for all rules.
+    sites = [site for unit in units for site in unit.sites if site.layer.kind != "attention"]
+    modules = {model.get_submodule(site.module) for site in sites}
     with ExitStack() as undo, torch.no_grad():
         for module in modules:
             undo.enter_context(module.register_forward_pre_hook(keep, with_kwargs=True))
@@ -76,10 +95,11 @@ def _calls(
     return calls
 
 
-def _runner(module: nn.Module, inputs: Inputs, mode: RuntimeMode) -> Callable[[], None]:
+def _timed_call(module: nn.Module, inputs: Inputs, mode: RuntimeMode) -> Callable[[], None]:
     on_gpu = mode == RuntimeMode.GPU
     if on_gpu:
-        module, inputs = module.cuda(), map_tensors(Tensor.cuda, inputs)
+        module = module.cuda()
+        inputs = map_tensors(Tensor.cuda, inputs)
 
     def run() -> None:
         call(module, inputs)
@@ -89,31 +109,36 @@ def _runner(module: nn.Module, inputs: Inputs, mode: RuntimeMode) -> Callable[[]
     return run
 
 
-def _time(module: nn.Module, inputs: Inputs, mode: RuntimeMode, threads: int) -> float:
-    runner = _runner(copy.deepcopy(module), inputs, mode)
-    return timing.race({"float": runner}, threads, _SECONDS)["float"].p50
+def _float_ms(module: nn.Module, inputs: Inputs, mode: RuntimeMode, threads: int) -> float:
+    run = _timed_call(copy.deepcopy(module), inputs, mode)
+    return timing.race({"float": run}, threads, _RACE_SECONDS)["float"].p50
 
 
-def _ratio(
+def _time_ratio(
     module: nn.Module, rule: dict[str, Any], inputs: Inputs, mode: RuntimeMode, threads: int
 ) -> float:
-    """The time under `rule` over that in float, from one race, so that other load cancels."""
-    ours = copy.deepcopy(module)
-    recipe = OptimizationConfig(
-        module_name_configs={name: None for name, _ in ours.named_children()}
-    )
-    attach(ours, make_plan(ours, recipe.set_global(rule), has_calibration=True))
-    calibrate(ours, [inputs])
-    finalize(ours)
-    changes_input = any(weight.input for weight in compressed_weights(ours))
+    """Return the time under `rule` over that in float. One race times both, so load cancels."""
+    compressed = _compressed_copy(module, rule, inputs)
+    changes_input = any(weight.input for weight in compressed_weights(compressed))
     with timing.inference(threads):
-        convert(ours, mode, example=inputs)
-    if not changes_input and not any(choice.kernel for choice in kernel_report(ours).values()):
+        convert(compressed, mode, example=inputs)
+    has_kernel = any(choice.kernel for choice in kernel_report(compressed).values())
+    if not changes_input and not has_kernel:
         return 1.0
-    contenders = {"float": copy.deepcopy(module), "ours": ours}
-    times = timing.race(
-        {name: _runner(layer, inputs, mode) for name, layer in contenders.items()},
-        threads,
-        _SECONDS,
-    )
-    return times["ours"].p50 / times["float"].p50
+    contenders = {
+        "float": _timed_call(copy.deepcopy(module), inputs, mode),
+        "compressed": _timed_call(compressed, inputs, mode),
+    }
+    times = timing.race(contenders, threads, _RACE_SECONDS)
+    return times["compressed"].p50 / times["float"].p50
+
+
+def _compressed_copy(module: nn.Module, rule: dict[str, Any], inputs: Inputs) -> nn.Module:
+    """Copy the module and compress its own weights. Its children stay float."""
+    copied = copy.deepcopy(module)
+    float_children = {name: None for name, _ in copied.named_children()}
+    recipe = OptimizationConfig(global_config=rule, module_name_configs=float_children)
+    attach(copied, make_plan(copied, recipe, has_calibration=True))
+    calibrate(copied, [inputs])
+    finalize(copied)
+    return copied

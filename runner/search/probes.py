@@ -1,9 +1,10 @@
-"""The float model, with training batches to fit methods on and later ones to judge them."""
+"""Probe the float model: fit a method on some training batches, and judge it on later ones."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from typing import Any
 
 import attrs
@@ -14,24 +15,26 @@ from torch.utils.flop_counter import FlopCounterMode
 from runner.compression.attached.shadow import latent, set_transform
 from runner.compression.attached.stack import Stack
 from runner.compression.attached.weights import AttachedWeight
-from runner.compression.calibration import Calibrator
-from runner.compression.methods import CalibrationStats, Need
+from runner.compression.calibration import Calibrator, layer_groups
+from runner.compression.methods import CalibrationStats, Codec, Need
 from runner.compression.recipe.config import ModuleOptimizationConfig
-from runner.compression.recipe.plan import Site
+from runner.compression.recipe.ties import Site
 from runner.compression.tensor.activations import InputTransform
 from runner.compression.tensor.calls import Inputs, call, tensors
 from runner.data.batches import Batches, FirstBatches
-from runner.search.divergence import Outputs, Reference
-from runner.search.estimates import Weight, codec_of
+from runner.search.divergence import FloatReference, Outputs
+from runner.search.estimates import CalibratedWeight, codec_of
 from runner.search.units import Unit, find_units
 
 Rules = Sequence[ModuleOptimizationConfig]
 
 # The work that probing may take, in operations rather than seconds, so that it is reproducible.
-_FLOPS_PER_PROBE, _FLOPS_IN_ALL = 3e10, 1.5e12
-_MAX_BATCHES, _MAX_PROBES = 8, 8
+_FLOPS_PER_PROBE = 3e10
+_FLOPS_IN_ALL = 1.5e12
+_MAX_BATCHES = 8
+_MAX_PROBES = 8
 # Hessians are held for this many bytes at a time, or for the model's own bytes if that is more.
-_WAVE_BYTES = 128 * 2**20
+_LAYER_GROUP_BYTES = 128 * 2**20
 # A wider layer's Hessian would take over 256 MB, so it only gets candidates that need none.
 _MAX_COLUMNS = 8192
 
@@ -52,139 +55,181 @@ class ProbeData:
     outputs: Outputs
 
 
-class _Listener(Stack):
-    """Has calibration collect a Hessian, with no method attached to the model."""
+class _HessianRequest(Stack):
+    """A stack that makes calibration collect a Hessian, with no method attached to the model."""
 
     def needs(self) -> set[Need]:
         return {"hessian"}
 
 
 class SensitivityProber:
-    """Changes the model only for the length of a probe, and never copies it."""
+    """Runs the model with one unit compressed. It undoes each change and never copies the model."""
 
     def __init__(self, model: nn.Module, data: ProbeData, candidates: Rules) -> None:
-        train, calibration = data.train, data.calibration
-        self._model, self._calibration, self._candidates = model, calibration, candidates
-        with FlopCounterMode(display=False) as counter, torch.no_grad():
-            call(model, next(iter(calibration)))
-        flops = max(counter.get_total_flops(), 1)
-        count = min(max(int(_FLOPS_PER_PROBE // flops), 1), _MAX_BATCHES)
-        later = deque(train.head(calibration.count + count), count)
-        self._held_out = [data.inputs(batch) for batch in later]
-        self._probes = _FLOPS_IN_ALL / (flops * count)
-        self._reference = Reference(model, self._held_out, data.outputs)
+        self._model = model
+        self._calibration = data.calibration
+        self._candidates = candidates
+
+        batch_flops = _count_flops(model, next(iter(data.calibration)))
+        batch_count = min(max(int(_FLOPS_PER_PROBE // batch_flops), 1), _MAX_BATCHES)
+        self._probes_in_all = _FLOPS_IN_ALL / (batch_flops * batch_count)
+        batches = data.train.head(data.calibration.count + batch_count)
+        last_batches = deque(batches, maxlen=batch_count)
+        self._held_out = [data.inputs(batch) for batch in last_batches]
+        self._reference = FloatReference(model, self._held_out, data.outputs)
+
         units = find_units(model)
-        self._weights = sum(unit.count for unit in units)
+        self._weight_count = sum(unit.count for unit in units)
         self._curvatures = self._reference.curvatures(
             (self._parameter(sites), sites[0].layer.axis)
             for unit in units
             for sites in unit.weights
         )
-        self._transforms: dict[tuple[str, str], InputTransform] = {}
+        # By the module's name and the codec's repr.
+        self._input_observers: dict[tuple[str, str], InputTransform] = {}
 
-    def share(self, unit: Unit) -> float:
-        """Of all the weights that can be compressed."""
-        return unit.count / self._weights
+    def weight_share(self, unit: Unit) -> float:
+        """Return the unit's share of all the weights that can be compressed."""
+        return unit.count / self._weight_count
 
-    def probes_for(self, unit: Unit) -> int:
-        return min(max(int(self._probes * self.share(unit)), 1), _MAX_PROBES)
+    def probe_count(self, unit: Unit) -> int:
+        """Return how many probes the unit gets. A larger one gets more."""
+        count = int(self._probes_in_all * self.weight_share(unit))
+        return min(max(count, 1), _MAX_PROBES)
 
-    def calibrated(self, units: Sequence[Unit]) -> Iterator[tuple[Unit, list[Weight]]]:
-        """Each unit with its weights. Whoever empties that list frees their Hessians."""
-        for wave in self._waves(units):
-            listeners = {
-                sites: AttachedWeight(
-                    _Listener(sites[0].layer, None, None), self._parameter(sites), seen
-                )
-                for unit in wave
-                for sites in unit.weights
-                if (seen := self._seen(sites))
-            }
-            heard = list(listeners.values())
-            fitting = Calibrator(self._model, self._calibration, None)
-            with self._observing(wave):
-                fitting.survey(heard, heard)
-            judging = Calibrator(self._model, self._held_out, None)
-            judging.survey(heard, heard)
-            for unit in wave:
-                weights = [
-                    Weight(
-                        self._parameter(sites),
-                        sites[0].layer,
-                        self._curvatures.get(self._parameter(sites)),
-                        fitting.take(listeners[sites])
-                        if sites in listeners
-                        else CalibrationStats(),
-                        judging.take(listeners[sites]).hessian if sites in listeners else None,
-                    )
-                    for sites in unit.weights
-                ]
-                yield unit, weights
+    def calibrate(self, units: Sequence[Unit]) -> Iterator[tuple[Unit, list[CalibratedWeight]]]:
+        """Yield each unit with its calibrated weights. Empty that list to free their Hessians."""
+        model_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
+        max_bytes = max(_LAYER_GROUP_BYTES, model_bytes)
+        for layer_group in layer_groups(units, _hessian_bytes, max_bytes):
+            yield from self._calibrate_group(layer_group)
 
     def probe(
-        self, unit: Unit, weights: Sequence[Weight], rule: ModuleOptimizationConfig
+        self, unit: Unit, weights: Sequence[CalibratedWeight], rule: ModuleOptimizationConfig
     ) -> tuple[int, float]:
-        """The real bytes, and the divergence with only this unit compressed."""
-        total = 0
+        """Measure the real bytes, and the divergence with only this unit compressed."""
+        total_bytes = 0
         with ExitStack() as undo:
             for weight in weights:
                 size, values = weight.compressed(rule)
-                total += size
+                total_bytes += size
                 undo.callback(setattr, weight.parameter, "data", weight.parameter.data)
                 weight.parameter.data = values
             for name in unit.names:
-                observer = self._transforms.get((name, repr(codec_of(rule))))
-                if observer and (packed := observer.packed()):
-                    module, transform = self._model.get_submodule(name), InputTransform(packed)
-                    transform.progress = 1.0
+                transform = self._calibrated_transform(name, rule)
+                if transform:
+                    module = self._model.get_submodule(name)
                     set_transform(module, transform)
                     undo.callback(set_transform, module, None)
-            return total, self._reference.divergence()
+            return total_bytes, self._reference.divergence()
+
+    def _calibrate_group(
+        self, units: Sequence[Unit]
+    ) -> Iterator[tuple[Unit, list[CalibratedWeight]]]:
+        """Measure two Hessians for each weight: one to fit methods on, and one to judge them."""
+        requests = self._hessian_requests(units)
+        requested = list(requests.values())
+        fitting = Calibrator(self._model, self._calibration, None)
+        with self._observing_inputs(units):
+            fitting.first_pass(requested, requested)
+        judging = Calibrator(self._model, self._held_out, None)
+        judging.first_pass(requested, requested)
+
+        def calibrated(sites: tuple[Site, ...]) -> CalibratedWeight:
+            stats = CalibrationStats()
+            held_out_hessian = None
+            if sites in requests:
+                stats = fitting.pop_stats(requests[sites])
+                held_out_hessian = judging.pop_stats(requests[sites]).hessian
+            parameter = self._parameter(sites)
+            curvature = self._curvatures.get(parameter)
+            return CalibratedWeight(parameter, sites[0].layer, curvature, stats, held_out_hessian)
+
+        for unit in units:
+            yield unit, [calibrated(sites) for sites in unit.weights]
+
+    def _hessian_requests(self, units: Sequence[Unit]) -> dict[tuple[Site, ...], AttachedWeight]:
+        """Wrap each weight that can have a Hessian in the form that a `Calibrator` takes."""
+        requests = {}
+        for unit in units:
+            for sites in unit.weights:
+                observed = [
+                    (site.module, self._model.get_submodule(site.module), site.parameter)
+                    for site in sites
+                    if _gives_hessian(site)
+                ]
+                if observed:
+                    stack = _HessianRequest(sites[0].layer, None, None)
+                    requests[sites] = AttachedWeight(stack, self._parameter(sites), observed)
+        return requests
 
     @contextmanager
-    def _observing(self, units: Sequence[Unit]) -> Iterator[None]:
+    def _observing_inputs(self, units: Sequence[Unit]) -> Iterator[None]:
         """Show each layer's inputs to the input transforms of all candidates."""
-
-        def show(transform: InputTransform, _: nn.Module, args: Any, kwargs: Any) -> None:
-            x = tensors((args, kwargs))[0].detach()
-            transform.observe(torch.cat(x.unbind()) if x.is_nested else x)
-
         with ExitStack() as undo:
             for unit in units:
-                needs: tuple[Need | None, ...] = (None, "hessian")
-                rules = (unit.serving(rule, need) for rule in self._candidates for need in needs)
-                codecs = {repr(c): c for rule in rules if rule and (c := codec_of(rule))}
-                names = {s.module for ss in unit.weights for s in ss if not s.layer.hidden_input}
-                for name, key in ((name, key) for name in names for key in codecs):
-                    if transform := codecs[key].input_transform():
-                        self._transforms[name, key] = transform
-                        undo.enter_context(
-                            self._model.get_submodule(name).register_forward_pre_hook(
-                                partial(show, transform), with_kwargs=True
-                            )
-                        )
+                codecs = self._candidate_codecs(unit)
+                names = {site.module for site in unit.sites if not site.layer.hidden_input}
+                for name, key in product(names, codecs):
+                    observer = codecs[key].input_transform()
+                    if observer:
+                        self._input_observers[name, key] = observer
+                        module = self._model.get_submodule(name)
+                        hook = partial(_observe_input, observer)
+                        undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             yield
+
+    def _candidate_codecs(self, unit: Unit) -> dict[str, Codec]:
+        """Collect, by repr, each codec that the unit may get with or without a Hessian."""
+        codecs = {}
+        for candidate in self._candidates:
+            for rule in (unit.serving(candidate), unit.serving(candidate, lacking="hessian")):
+                if rule is None:
+                    continue
+                codec = codec_of(rule)
+                if codec:
+                    codecs[repr(codec)] = codec
+        return codecs
+
+    def _calibrated_transform(
+        self, name: str, rule: ModuleOptimizationConfig
+    ) -> InputTransform | None:
+        """Build the transform that `rule` puts on this module's input, if there is one."""
+        observer = self._input_observers.get((name, repr(codec_of(rule))))
+        if observer is None:
+            return None
+        packed = observer.packed()
+        if not packed:
+            return None
+        transform = InputTransform(packed)
+        transform.progress = 1.0
+        return transform
 
     def _parameter(self, sites: Sequence[Site]) -> nn.Parameter:
         return latent(self._model.get_submodule(sites[0].module), sites[0].parameter)
 
-    def _seen(self, sites: Sequence[Site]) -> list[tuple[str, nn.Module, str]]:
-        """The places of a weight whose inputs make a Hessian."""
-        return [
-            (site.module, self._model.get_submodule(site.module), site.parameter)
-            for site in sites
-            if site.layer.kind in ("linear", "convolution") and site.layer.columns <= _MAX_COLUMNS
-        ]
 
-    def _waves(self, units: Sequence[Unit]) -> Iterator[list[Unit]]:
-        room = max(_WAVE_BYTES, sum(parameter.nbytes for parameter in self._model.parameters()))
-        wave: list[Unit] = []
-        held = 0
-        for unit in units:
-            size = sum(8 * s[0].layer.columns ** 2 for s in unit.weights if self._seen(s))
-            if wave and held + size > room:
-                yield wave
-                wave, held = [], 0
-            wave.append(unit)
-            held += size
-        yield wave
+def _count_flops(model: nn.Module, inputs: Inputs) -> int:
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        call(model, inputs)
+    return max(counter.get_total_flops(), 1)
+
+
+def _observe_input(observer: InputTransform, _: nn.Module, args: Any, kwargs: Any) -> None:
+    x = tensors((args, kwargs))[0].detach()
+    if x.is_nested:
+        x = torch.cat(x.unbind())
+    observer.observe(x)
+
+
+def _gives_hessian(site: Site) -> bool:
+    return site.layer.kind in ("linear", "convolution") and site.layer.columns <= _MAX_COLUMNS
+
+
+def _hessian_bytes(unit: Unit) -> int:
+    """Count two float32 Hessians for each of the unit's weights that has them."""
+    total = 0
+    for sites in unit.weights:
+        if any(_gives_hessian(site) for site in sites):
+            total += 2 * 4 * sites[0].layer.columns ** 2
+    return total

@@ -1,4 +1,4 @@
-"""Each unit's size and divergence under each candidate.
+"""Measure each unit's size and divergence under each candidate.
 
 Estimates rank all candidates. A few of those that the allocation is likely to want are then
 probed: the model runs with only that unit changed, and the results correct the other estimates.
@@ -12,18 +12,21 @@ from collections.abc import Sequence
 import attrs
 from torch import nn
 
+from runner.compression.methods import Need
 from runner.compression.recipe.config import ModuleOptimizationConfig
 from runner.console.progress import track
-from runner.search.allocation import Option, front
+from runner.runs.pareto import pareto_front
+from runner.search.allocation import Option
 from runner.search.cache import MeasurementCache
-from runner.search.estimates import Weight, codec_of
+from runner.search.estimates import CalibratedWeight, codec_of
 from runner.search.probes import ProbeData, Rules, SensitivityProber
 from runner.search.units import Unit
 
 log = logging.getLogger(__name__)
 # About where budgets put a whole model. At the optimum, a unit takes its share of the weights.
 _USUAL_DIVERGENCE = 0.03
-_TINY = 1e-30
+# Estimates stay above zero, because they are divided by and their logarithm is taken.
+_MIN_ESTIMATE = 1e-30
 
 
 def measure(
@@ -33,76 +36,105 @@ def measure(
     data: ProbeData,
     store: MeasurementCache,
 ) -> list[list[Option]]:
-    """Each unit's options, by ascending bytes. `model` is left as it was."""
-    keys = {unit: ["sensitivity", unit.names, [r.as_dict() for r in rules]] for unit in units}
+    """Return each unit's options, by ascending bytes. `model` is left as it was."""
+    candidates = [rule.as_dict() for rule in rules]
+    keys = {unit: ["sensitivity", unit.names, candidates] for unit in units}
     with store.locked("sensitivity"):
         missing = [unit for unit in units if store.get(keys[unit]) is None]
         if len(missing) < len(units):
             log.info("Reusing the sensitivities of %d module(s)", len(units) - len(missing))
         if missing:
             log.info("Measuring %d module(s) under %d candidates", len(missing), len(rules))
-            bench = SensitivityProber(model, data, rules)
-            for unit, weights in track(bench.calibrated(missing), "Measuring", len(missing)):
-                options = _options(bench, unit, weights, _usable(unit, weights, rules))
-                weights.clear()
+            prober = SensitivityProber(model, data, rules)
+            for unit, weights in track(prober.calibrate(missing), "Measuring", len(missing)):
+                usable_rules = _usable_rules(unit, weights, rules)
+                options = _measure_options(prober, unit, weights, usable_rules)
+                weights.clear()  # Frees their Hessians.
                 store.put(keys[unit], [attrs.asdict(option) for option in options])
         return [[Option(**option) for option in store.get(keys[unit])] for unit in units]
 
 
-def _usable(unit: Unit, weights: Sequence[Weight], candidates: Rules) -> Rules:
-    """The candidates as they serve this unit, each once."""
+def _usable_rules(unit: Unit, weights: Sequence[CalibratedWeight], candidates: Rules) -> Rules:
+    """Adapt the candidates to this unit, and drop those that can't serve it or come out equal."""
+    lacking: Need | None = None
+    if any(weight.stats.hessian is None for weight in weights):
+        lacking = "hessian"
     rules: list[ModuleOptimizationConfig] = []
-    blind = any(weight.evidence.hessian is None for weight in weights)
     for candidate in candidates:
-        rule = unit.serving(candidate, lacking="hessian" if blind else None)
+        rule = unit.serving(candidate, lacking)
         if rule and rule not in rules:
             rules.append(rule)
     return rules
 
 
-def _options(
-    bench: SensitivityProber, unit: Unit, weights: Sequence[Weight], rules: Rules
+def _measure_options(
+    prober: SensitivityProber, unit: Unit, weights: Sequence[CalibratedWeight], rules: Rules
 ) -> list[Option]:
-    sizes, guesses = [], []
+    # 1. Estimate every rule, without running the model.
+    sizes = []
+    estimates = []
     for rule in rules:
-        own_sizes, own_guesses = zip(*(weight.estimate(rule) for weight in weights), strict=True)
-        sizes.append(sum(own_sizes))
-        guesses.append(max(sum(own_guesses), _TINY))
+        per_weight = [weight.estimate(rule) for weight in weights]
+        sizes.append(sum(size for size, _ in per_weight))
+        estimate = sum(divergence for _, divergence in per_weight)
+        estimates.append(max(estimate, _MIN_ESTIMATE))
 
-    # Estimates see weights only, so a rule that changes the inputs needs a probe of its own.
-    with_inputs = [i for i, r in enumerate(rules) if (c := codec_of(r)) and c.input_transform()]
-    usual = bench.share(unit) * _USUAL_DIVERGENCE
+    # 2. Probe the rules that the allocation is most likely to want, and correct the others.
+    changing_inputs = [index for index, rule in enumerate(rules) if _changes_inputs(rule)]
+    usual_divergence = prober.weight_share(unit) * _USUAL_DIVERGENCE
     probes: dict[int, float] = {}
-    for _ in range(bench.probes_for(unit)):
-        divergences = _corrected(guesses, probes)
-        efficient = front(list(zip(sizes, divergences, strict=True)))
-        distances = {
-            index: abs(math.log(divergences[index] / usual))
-            for index in efficient
-            if index not in (*probes, *with_inputs)
-        }
-        if distances:
-            index = min(distances, key=distances.__getitem__)
-            sizes[index], probes[index] = bench.probe(unit, weights, rules[index])
-    divergences = _corrected(guesses, probes)
-    for index in with_inputs:
-        sizes[index], probes[index] = bench.probe(unit, weights, rules[index])
-        divergences[index] = probes[index] or divergences[index]
+    for _ in range(prober.probe_count(unit)):
+        divergences = _corrected(estimates, probes)
+        index = _next_probe(sizes, divergences, usual_divergence, {*probes, *changing_inputs})
+        if index is None:
+            break
+        sizes[index], probes[index] = prober.probe(unit, weights, rules[index])
+    divergences = _corrected(estimates, probes)
+
+    # 3. Estimates see weights only, so a rule that changes the inputs needs a probe of its own.
+    for index in changing_inputs:
+        sizes[index], probes[index] = prober.probe(unit, weights, rules[index])
+        if probes[index]:
+            divergences[index] = probes[index]
 
     options = [
-        Option(rule=rule.as_dict(), bytes=size, divergence=value, probed=bool(probes.get(index)))
-        for index, (rule, size, value) in enumerate(zip(rules, sizes, divergences, strict=True))
+        Option(
+            rule=rule.as_dict(),
+            bytes=sizes[index],
+            divergence=divergences[index],
+            probed=bool(probes.get(index)),
+        )
+        for index, rule in enumerate(rules)
     ]
-    plain = Option(rule=None, bytes=sum(w.parameter.nbytes for w in weights), divergence=0.0)
-    return sorted([*options, plain], key=lambda option: option.bytes)
+    float_bytes = sum(weight.parameter.nbytes for weight in weights)
+    options.append(Option(rule=None, bytes=float_bytes, divergence=0.0))
+    return sorted(options, key=lambda option: option.bytes)
 
 
-def _corrected(guesses: Sequence[float], probes: dict[int, float]) -> list[float]:
-    """The probes, and the other guesses times the median ratio of probe to guess.
+def _changes_inputs(rule: ModuleOptimizationConfig) -> bool:
+    codec = codec_of(rule)
+    return codec is not None and codec.input_transform() is not None
+
+
+def _next_probe(
+    sizes: Sequence[int], divergences: Sequence[float], target: float, excluded: set[int]
+) -> int | None:
+    """Pick the rule on the Pareto front whose divergence is nearest to `target`, as a ratio."""
+
+    def distance(index: int) -> float:
+        return abs(math.log(divergences[index] / target))
+
+    front = pareto_front(list(zip(sizes, divergences, strict=True)))
+    remaining = [index for index in front if index not in excluded]
+    return min(remaining, key=distance, default=None)
+
+
+def _corrected(estimates: Sequence[float], probes: dict[int, float]) -> list[float]:
+    """Return the probes, and the other estimates times the median ratio of probe to estimate.
 
     A probe of zero means that the main output does not depend on the unit. The score still may,
-    so the guesses stand.
+    so the estimates stand.
     """
-    ratios = [value / guesses[index] for index, value in probes.items() if value]
+    ratios = [value / estimates[index] for index, value in probes.items() if value]
     ratio = statistics.median(ratios) if ratios else 1.0
-    return [probes.get(index) or guess * ratio for index, guess in enumerate(guesses)]
+    return [probes.get(index) or estimate * ratio for index, estimate in enumerate(estimates)]

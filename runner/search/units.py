@@ -1,6 +1,5 @@
-"""What the search chooses for, and the recipe that its choices make."""
+"""Find the units that the search chooses rules for, and turn its choices into a recipe."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +8,8 @@ from torch import nn
 
 from runner.compression.methods import Need
 from runner.compression.recipe.config import ModuleOptimizationConfig, OptimizationConfig, Rule
-from runner.compression.recipe.plan import Site
-from runner.compression.tensor.layers import layers_of, unsupported_reason
+from runner.compression.recipe.ties import Site, parameter_uses
+from runner.compression.tensor.layers import unsupported_reason
 
 
 @attrs.frozen
@@ -25,62 +24,63 @@ class Unit:
     weights: tuple[tuple[Site, ...], ...]
 
     @property
+    def sites(self) -> list[Site]:
+        return [site for sites in self.weights for site in sites]
+
+    @property
     def count(self) -> int:
+        """The number of values in the unit's weights. A tied weight counts once."""
         return sum(sites[0].layer.rows * sites[0].layer.columns for sites in self.weights)
 
     def serving(self, rule: ModuleOptimizationConfig, lacking: Need | None = None) -> Rule:
-        """`rule`, with substitutes for settings that can't serve these layers; None if none can.
+        """Adapt `rule` to these layers, with substitutes for the settings that can't serve them.
 
-        `lacking` is what calibration can't tell of them.
+        `lacking` is a statistic that calibration can't give for them. Return None if a method has
+        no substitute.
         """
         data = rule.as_dict()
         for name, method in rule.methods.items():
-            for site in (site for sites in self.weights for site in sites):
+            for site in self.sites:
                 if method.objection(site.layer) or lacking in method.needs():
-                    if (substitute := method.substitute(site.layer)) is None:
+                    substitute = method.substitute(site.layer)
+                    if substitute is None:
                         return None
-                    data[name] = _settings(method := substitute)
+                    method = substitute
+                    data[name] = _settings(method)
         return ModuleOptimizationConfig.from_dict(data)
 
 
 def _settings(method: Any) -> dict[str, Any]:
-    """All that differs from the defaults, and the fields that every such method has."""
+    """Return the settings that differ from the defaults, and always `bits` or `sparsity`."""
     return attrs.asdict(
         method, filter=lambda key, value: value != key.default or key.name in ("bits", "sparsity")
     )
 
 
 def find_units(model: nn.Module) -> list[Unit]:
-    """Every unit that can be compressed, whatever the rules say."""
-    users: dict[int, list[tuple[str, str, nn.Module]]] = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        for key, parameter in module._parameters.items():
-            if parameter is not None:
-                users[id(parameter)].append((name, key, module))
+    """Find every unit that can be compressed, whatever the rules say."""
     units: list[Unit] = []
-    for tied in users.values():
-        sites = tuple(
-            Site(name, key, layer)
-            for name, key, module in tied
-            if (layer := layers_of(module, model.get_submodule(name.rpartition(".")[0])).get(key))
-        )
-        if len(sites) < len(tied) or len({site.layer.axis for site in sites}) > 1:
+    for uses in parameter_uses(model, model.named_modules(remove_duplicate=False)):
+        if not uses.compressible:
             continue
-        names = [site.module for site in sites]
-        joined = [unit for unit in units if set(unit.names) & set(names)]
+        # A module takes one rule, so this weight joins every unit that has one of its modules.
+        joined = [unit for unit in units if set(unit.names) & set(uses.modules)]
         units = [unit for unit in units if unit not in joined]
-        names = [*(name for unit in joined for name in unit.names), *names]
-        weights = (*(weight for unit in joined for weight in unit.weights), sites)
-        units.append(Unit(tuple(dict.fromkeys(names)), weights))
+        names = [name for unit in joined for name in unit.names]
+        names.extend(uses.modules)
+        weights = [sites for unit in joined for sites in unit.weights]
+        weights.append(uses.sites)
+        units.append(Unit(tuple(dict.fromkeys(names)), tuple(weights)))
     return units
 
 
 def open_units(model: nn.Module, fixed: OptimizationConfig) -> list[Unit]:
-    """The units that none of the user's rules covers."""
-    return [unit for unit in find_units(model) if not _own_rules(model, fixed, unit)]
+    """Find the units that none of the user's rules covers."""
+    return [unit for unit in find_units(model) if not _user_rules(model, fixed, unit)]
 
 
-def _own_rules(model: nn.Module, fixed: OptimizationConfig, unit: Unit) -> dict[str, Rule]:
+def _user_rules(model: nn.Module, fixed: OptimizationConfig, unit: Unit) -> dict[str, Rule]:
+    """Return the rule of each of the unit's modules that the user's config covers."""
     matches = {name: fixed.match(name, model.get_submodule(name)) for name in unit.names}
     return {name: match.config for name, match in matches.items() if match.label}
 
@@ -93,11 +93,13 @@ class Recipes:
         self._added: dict[str, Rule] = {}
         self._tied: list[str] = []
         for unit in find_units(model):
-            own = _own_rules(model, fixed, unit)
+            user_rules = _user_rules(model, fixed, unit)
             # A rule for one of several tied modules serves them all.
-            rule = next(iter(own.values()), None)
-            self._added |= {name: rule for name in unit.names if name not in own}
-            self._tied += [name for name in unit.names if own and name not in own]
+            rule = next(iter(user_rules.values()), None)
+            uncovered = [name for name in unit.names if name not in user_rules]
+            self._added.update(dict.fromkeys(uncovered, rule))
+            if user_rules:
+                self._tied.extend(uncovered)
         # A name covers the modules below it, so these need their old rule under their own name.
         for name in list(self._added):
             for below, module in model.get_submodule(name).named_modules(prefix=name):
@@ -105,14 +107,14 @@ class Recipes:
                     self._added.setdefault(below, fixed.get_module_config(below, module))
 
     def before_search(self) -> OptimizationConfig:
-        """The user's rules, and those that ties draw from them."""
+        """Return the user's rules, extended to the modules that are tied to theirs."""
         recipe = OptimizationConfig.from_dict(self._fixed)
         for name in self._tied:
             recipe.set_module_name(name, self._added[name])
         return recipe
 
     def with_choices(self, chosen: Mapping[Unit, Rule]) -> OptimizationConfig:
-        """Open units that are not among the `chosen` stay float."""
+        """Return the user's rules with the `chosen` ones. Other open units stay float."""
         recipe = OptimizationConfig.from_dict(self._fixed)
         named = {name: rule for unit, rule in chosen.items() for name in unit.names}
         for name, rule in (self._added | named).items():
@@ -121,9 +123,9 @@ class Recipes:
 
 
 def label(rule: Mapping[str, Any] | None) -> str:
-    """A rule in one line: `prune sparsity=0.5 + quantize bits=4`."""
-    methods = (
-        " ".join([name, *(f"{key}={str(value).lower()}" for key, value in settings.items())])
-        for name, settings in (rule or {}).items()
-    )
+    """Write a rule in one line: `prune sparsity=0.5 + quantize bits=4`."""
+    methods = []
+    for name, settings in (rule or {}).items():
+        words = [f"{key}={str(value).lower()}" for key, value in settings.items()]
+        methods.append(" ".join([name, *words]))
     return " + ".join(methods) or "float"

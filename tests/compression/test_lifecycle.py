@@ -225,13 +225,13 @@ def test_calibration_keeps_no_batch_and_changes_no_mode_or_statistic():
     assert model.norm.num_batches_tracked == 0
 
 
-def test_later_waves_see_what_earlier_ones_changed(monkeypatch):
+def test_later_layer_groups_see_what_earlier_ones_changed(monkeypatch):
     batches = [inputs(seed=seed) for seed in range(3)]
     at_once = runner.compress(mlp(), GPTQ, iter(batches))
     first = runner.compress(mlp(), {"module_name_configs": {"fc": GPTQ["global_config"]}}, batches)
     hidden = [first.relu(first.fc(x)).detach() for x in batches]
     expected = runner.compress(mlp().head, GPTQ, hidden).weight
-    monkeypatch.setattr(lifecycle, "_WAVE_BYTES", 1)
+    monkeypatch.setattr(lifecycle, "_LAYER_GROUP_BYTES", 1)
     assert torch.equal(runner.compress(mlp(), GPTQ, batches).head.weight, expected)
     assert not torch.equal(at_once.head.weight, expected)
 

@@ -8,10 +8,9 @@ from torch.nn import functional as F
 import runner
 from runner.compression.format.file import describe
 from runner.data.batches import Batches
-from runner.search import probes as bench
-from runner.search import record, sensitivity
+from runner.search import probes, record, sensitivity
 from runner.search.cache import MeasurementCache
-from runner.search.divergence import BROKEN, Reference
+from runner.search.divergence import BROKEN, FloatReference
 from runner.search.units import Recipes, find_units, open_units
 
 RULES = [
@@ -52,7 +51,7 @@ def seeded(make):
 
 def probe_data(batches):
     train = Batches(source=batches, seed=0)
-    return bench.ProbeData(
+    return probes.ProbeData(
         train=train, calibration=train.head(4), inputs=lambda batch: batch, outputs="logits"
     )
 
@@ -108,8 +107,8 @@ def test_estimates_from_sampled_rows_and_one_probe_are_close(tmp_path, monkeypat
         model[2].weight.data *= torch.rand(4000) ** 4 * 5
         return model
 
-    monkeypatch.setattr(bench, "_MAX_PROBES", 1)
-    monkeypatch.setattr(bench, "_MAX_COLUMNS", 100)
+    monkeypatch.setattr(probes, "_MAX_PROBES", 1)
+    monkeypatch.setattr(probes, "_MAX_COLUMNS", 100)
     torch.manual_seed(1)
     batches = list(torch.randn(12, 32, 64) @ torch.randn(64, 64).mul(0.7 ** torch.arange(64)).T)
     _, table = assert_true_to_compress(make, batches, tmp_path, 2, skip=["2"])
@@ -135,9 +134,9 @@ def test_model_runs_grow_linearly_with_depth_and_are_not_repeated(tmp_path):
 @pytest.mark.parametrize("classes", [1, 10, 3000])
 def test_the_divergence_is_kullback_leibler(classes):
     model, batches = seeded(lambda: nn.Linear(8, classes)), list(3 * torch.randn(2, 50, 8))
-    reference = Reference(model, batches, "logits")
+    reference = FloatReference(model, batches, "logits")
     squashed = nn.Sequential(model, nn.Sigmoid() if classes == 1 else nn.Softmax(1))
-    of_probabilities = Reference(squashed, batches, "probabilities")
+    of_probabilities = FloatReference(squashed, batches, "probabilities")
     assert reference.divergence() == 0
     before = model(torch.cat(batches)).detach()
     model.weight.data += 0.03 * torch.randn_like(model.weight)

@@ -1,6 +1,7 @@
-"""Per-module optimization configs."""
+"""Read and check recipes: the configs that say which methods each module gets."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import IO, Annotated, Any, Self, TypeVar, cast
 
@@ -11,6 +12,7 @@ from runner import registry
 from runner.compression.methods import Codec, Method, Pruner
 from runner.compression.recipe import rules
 from runner.errors import UserError, refuse, suggest
+from runner.parsing.rule_paths import flatten_rules
 from runner.parsing.schema import Count, Range, structure
 from runner.parsing.yaml import load_yaml
 
@@ -20,12 +22,14 @@ _SECTIONS = ("global_config", "module_type_configs", "module_name_configs", "fin
 
 
 def _plain(data: Any) -> Any:
-    """A copy in dicts and lists, also of OmegaConf's containers."""
+    """Copy `data` into plain dicts and lists, also from OmegaConf's containers."""
     if isinstance(data, Mapping):
         return {key: _plain(value) for key, value in data.items()}
     if isinstance(data, list | tuple) or type(data).__name__ == "ListConfig":
         return [_plain(value) for value in data]
-    return data.as_dict() if isinstance(data, ModuleOptimizationConfig) else data
+    if isinstance(data, ModuleOptimizationConfig):
+        return data.as_dict()
+    return data
 
 
 def _mapping(data: object, path: str) -> dict[Any, Any]:
@@ -34,7 +38,8 @@ def _mapping(data: object, path: str) -> dict[Any, Any]:
     raise UserError(f"{path}: {data!r} is not a mapping of keys to values.")
 
 
-def _attempt(problems: list[str], build: Callable[..., T], *args: Any) -> T | None:
+def _collect(problems: list[str], build: Callable[..., T], *args: Any) -> T | None:
+    """Call `build`. If it refuses, add its errors to `problems` and return None."""
     try:
         return build(*args)
     except UserError as error:
@@ -44,7 +49,7 @@ def _attempt(problems: list[str], build: Callable[..., T], *args: Any) -> T | No
 
 @attrs.frozen(kw_only=True)
 class FinetuneConfig:
-    """Training with compression in place. `distillation` weighs the float model's loss term."""
+    """How to train with the recipe in place. `distillation` weighs the float model's loss term."""
 
     epochs: Count = 0
     from_start: bool = False
@@ -71,29 +76,34 @@ class ModuleOptimizationConfig:
                 problems.append(f"{path}.{name}: unknown method.{suggest(name, known)}")
             elif settings is not None:
                 self._data[name] = settings
-                if method := _attempt(problems, _method, name, settings, f"{path}.{name}"):
+                method = _collect(problems, _read_method, name, settings, f"{path}.{name}")
+                if method:
                     self.methods[name] = method
         for role in (Pruner, Codec):
-            if len(names := [n for n, m in self.methods.items() if isinstance(m, role)]) > 1:
+            names = [name for name, method in self.methods.items() if isinstance(method, role)]
+            if len(names) > 1:
                 problems.append(
                     f"{path}: {' and '.join(names)} are {role.__name__.lower()}s, and a weight "
                     "takes one. Remove the others, or set them to null."
                 )
         refuse(problems)
-        self.methods = dict(sorted(self.methods.items(), key=lambda m: isinstance(m[1], Codec)))
+        pruner_first = sorted(self.methods.items(), key=lambda item: isinstance(item[1], Codec))
+        self.methods = dict(pruner_first)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any], path: str = "module config") -> Self:
+        """Read settings by method name. `path` is the key that errors name."""
         config = cls()
         config._read(data, path)
         return config
 
     @classmethod
     def from_yaml(cls, source: Source) -> Self:
+        """Read a YAML file, given as a path or an open file."""
         return cls.from_dict(load_yaml(source))
 
     def as_dict(self) -> dict[str, Any]:
-        """The settings as they were given."""
+        """Return the settings as they were given."""
         return _mapping(self._data, "")
 
     def __eq__(self, other: object) -> bool:
@@ -108,7 +118,7 @@ Rule = ModuleOptimizationConfig | None
 GivenRule = ModuleOptimizationConfig | Mapping[str, Any] | None
 
 
-def _method(name: str, settings: object, path: str) -> Method:
+def _read_method(name: str, settings: object, path: str) -> Method:
     cls = registry.methods.get(name)
     if not (issubclass(cls, Pruner | Codec) and attrs.has(cls)):
         raise UserError(
@@ -118,7 +128,7 @@ def _method(name: str, settings: object, path: str) -> Method:
     return cast(Method, structure(settings, cls, path))
 
 
-def _rule(data: object, path: str) -> Rule:
+def _read_rule(data: object, path: str) -> Rule:
     config = ModuleOptimizationConfig.from_dict(_plain(data), path)
     return config if config.methods else None
 
@@ -144,24 +154,34 @@ class OptimizationConfig:
         self.module_type_configs: dict[type | str, Rule] = {}
         self.module_name_configs: dict[str, Rule] = {}
         problems: list[str] = []
-        _attempt(problems, self.set_global, global_config)
-        at = f"{path}.module_type_configs"
-        for key, rule in (_attempt(problems, _mapping, module_type_configs, at) or {}).items():
-            _attempt(problems, self.set_module_type, key, rule)
-        at = f"{path}.module_name_configs"
-        tree = _attempt(problems, _mapping, module_name_configs, at) or {}
-        for name, rule in rules.flatten(tree, registry.methods.names(), at, problems).items():
-            _attempt(problems, self.set_module_name, name, rule)
-        self.finetune = _attempt(problems, self._finetune, finetune) or FinetuneConfig()
+        _collect(problems, self.set_global, global_config)
+
+        types_path = f"{path}.module_type_configs"
+        by_type = _collect(problems, _mapping, module_type_configs, types_path) or {}
+        for key, rule in by_type.items():
+            _collect(problems, self.set_module_type, key, rule)
+
+        names_path = f"{path}.module_name_configs"
+        tree = _collect(problems, _mapping, module_name_configs, names_path) or {}
+        by_name = flatten_rules(tree, registry.methods.names(), names_path, problems)
+        for name, rule in by_name.items():
+            _collect(problems, self.set_module_name, name, rule)
+
+        self.finetune = _collect(problems, self._read_finetune, finetune) or FinetuneConfig()
         refuse([*problems, *self.conflicts()])
 
-    def _finetune(self, data: object) -> FinetuneConfig:
+    def _read_finetune(self, data: object) -> FinetuneConfig:
         if isinstance(data, FinetuneConfig):
             return data
-        at = f"{self.path}.finetune"
+        path = f"{self.path}.finetune"
         fields = attrs.fields_dict(FinetuneConfig)
-        given = {k: v for k, v in _mapping(data, at).items() if v is not None or k not in fields}
-        return structure(given, FinetuneConfig, at)
+        # Null means the default. An unknown key stays even if it is null, so that it is refused.
+        given = {
+            key: value
+            for key, value in _mapping(data, path).items()
+            if value is not None or key not in fields
+        }
+        return structure(given, FinetuneConfig, path)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any] | None, path: str = "optimization") -> Self:
@@ -172,32 +192,41 @@ class OptimizationConfig:
             for key in data
             if key not in _SECTIONS
         ]
-        config = _attempt(problems, lambda: cls(*map(data.get, _SECTIONS), path=path))
+        sections = [data.get(section) for section in _SECTIONS]
+        config = _collect(problems, partial(cls, path=path), *sections)
         refuse(problems)
         assert config is not None
         return config
 
     @classmethod
     def from_yaml(cls, source: Source) -> Self:
+        """Read a YAML file, given as a path or an open file."""
         return cls.from_dict(load_yaml(source))
 
     def as_dict(self) -> dict[str, Any]:
-        """Plain data for `from_dict` or YAML. A class key becomes the class's dotted path."""
-        types = {rules.type_key(key): rule for key, rule in self.module_type_configs.items()}
+        """Return plain data for `from_dict` or YAML. A class key becomes its dotted path."""
         finetune = attrs.asdict(self.finetune, filter=lambda field, value: value != field.default)
-        sections = (self.global_config, types, self.module_name_configs, finetune)
+        sections = (
+            self.global_config,
+            self._rules_by_type_key(),
+            self.module_name_configs,
+            finetune,
+        )
         return _mapping(dict(zip(_SECTIONS, sections, strict=True)), "")
 
     def set_global(self, config: GivenRule) -> Self:
-        self.global_config = _rule(config, f"{self.path}.global_config")
+        """Set the rule for all modules that no name or type covers."""
+        self.global_config = _read_rule(config, f"{self.path}.global_config")
         return self
 
     def set_module_type(self, module_type: type[nn.Module] | str, config: GivenRule) -> Self:
-        at = f"{self.path}.module_type_configs.{getattr(module_type, '__name__', module_type)}"
+        """Set the rule for a class and its subclasses, in place of any earlier one."""
+        path = f"{self.path}.module_type_configs.{rules.short_name(module_type)}"
         problems: list[str] = []
-        rule = _attempt(problems, _rule, config, at)
-        if problem := rules.type_problem(module_type, compressed=bool(rule or problems)):
-            problems.append(f"{at}: {problem}")
+        rule = _collect(problems, _read_rule, config, path)
+        reason = rules.invalid_type_reason(module_type, compressed=bool(rule or problems))
+        if reason:
+            problems.append(f"{path}: {reason}")
         refuse(problems)
         for key in list(self.module_type_configs):
             if rules.type_key(key) == rules.type_key(module_type):
@@ -206,53 +235,56 @@ class OptimizationConfig:
         return self
 
     def set_module_name(self, name: str, config: GivenRule) -> Self:
-        at = f"{self.path}.module_name_configs.{name}"
-        self.module_name_configs[str(name)] = _rule(config, at)
+        """Set the rule for a name or glob, and the modules below it."""
+        path = f"{self.path}.module_name_configs.{name}"
+        self.module_name_configs[str(name)] = _read_rule(config, path)
         return self
 
     def get_module_config(self, name: str, module: nn.Module) -> Rule:
-        """The winning rule's methods, or None if the module stays float."""
+        """Return the winning rule's methods, or None if the module stays float."""
         return self.match(name, module).config
 
     def match(self, name: str, module: nn.Module) -> "rules.Match[Rule]":
-        """The winning rule, and where it stands."""
-        return (
-            rules.by_name(self.module_name_configs, name, f"{self.path}.module_name_configs")
-            or rules.by_type(self.module_type_configs, module, f"{self.path}.module_type_configs")
-            or rules.Match(
-                "global" if self.global_config else None,
-                f"{self.path}.global_config",
-                self.global_config,
-                exact=False,
-            )
-        )
+        """Find the winning rule, with its place in the config."""
+        by_name = rules.by_name(self.module_name_configs, name, f"{self.path}.module_name_configs")
+        if by_name:
+            return by_name
+        types_path = f"{self.path}.module_type_configs"
+        by_type = rules.by_type(self.module_type_configs, module, types_path)
+        if by_type:
+            return by_type
+        label = "global" if self.global_config else None
+        return rules.Match(label, f"{self.path}.global_config", self.global_config, exact=False)
 
     def all_rules(self) -> Iterator[tuple[str, ModuleOptimizationConfig]]:
-        """Every rule that compresses, with its key path."""
+        """Yield every rule that compresses, with its key path."""
         if self.global_config:
             yield f"{self.path}.global_config", self.global_config
         for section in ("module_type_configs", "module_name_configs"):
             for key, rule in getattr(self, section).items():
                 if rule:
-                    yield f"{self.path}.{section}.{getattr(key, '__name__', key)}", rule
+                    yield f"{self.path}.{section}.{rules.short_name(key)}", rule
 
     def conflicts(self) -> Iterator[str]:
-        """Settings that differ between rules although they have to be the same."""
-        first: dict[tuple[str, str], tuple[str, Any]] = {}
-        for path, rule in self.all_rules():
+        """Yield an error for each setting that acts across modules but differs between rules."""
+        first_seen: dict[tuple[str, str], tuple[str, Any]] = {}
+        for rule_path, rule in self.all_rules():
             for name, method in rule.methods.items():
                 for key, value in method.shared().items():
-                    at = f"{path}.{name}.{key}"
-                    other, expected = first.setdefault((name, key), (at, value))
+                    path = f"{rule_path}.{name}.{key}"
+                    first_path, expected = first_seen.setdefault((name, key), (path, value))
                     if value != expected:
                         yield (
-                            f"{at}: {value} differs from {expected} at {other}. This setting "
-                            "acts across modules, so give it the same value in both."
+                            f"{path}: {value} differs from {expected} at {first_path}. This "
+                            "setting acts across modules, so give it the same value in both."
                         )
 
+    def _rules_by_type_key(self) -> dict[str, Rule]:
+        return {rules.type_key(key): rule for key, rule in self.module_type_configs.items()}
+
     def _key(self) -> tuple[Any, ...]:
-        types = {rules.type_key(key): rule for key, rule in self.module_type_configs.items()}
-        return self.global_config, types, self.module_name_configs, self.finetune
+        by_type = self._rules_by_type_key()
+        return self.global_config, by_type, self.module_name_configs, self.finetune
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, OptimizationConfig) and self._key() == other._key()

@@ -1,30 +1,25 @@
-"""What a config would do to a model, decided without changing anything."""
+"""Work out what a config would do to a model, without changing anything."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 
 import attrs
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import nn
 
 from runner.compression.attached.report import ModuleReport, ModuleStatus, own_tensors
 from runner.compression.attached.shadow import latent, stacks_of
 from runner.compression.methods import Codec, Method, Pruner
-from runner.compression.recipe import rules
+from runner.compression.recipe import checks, rules
 from runner.compression.recipe.config import OptimizationConfig, Rule
-from runner.compression.tensor.layers import SUPPORTED_NAMES, Layer, layers_of, unsupported_reason
-from runner.errors import UserError, refuse, suggest
+from runner.compression.recipe.ties import ParameterUses, Site, parameter_uses
+from runner.compression.tensor.layers import unsupported_reason
+from runner.errors import UserError, refuse
 
 # Roughly what the safetensors header and the manifest spend on each.
-_BYTES_PER_TENSOR, _BYTES_PER_MODULE, _BYTES_PER_WEIGHT, _BYTES_PER_FILE = 75, 60, 110, 120
-
-
-@attrs.frozen
-class Site:
-    module: str
-    parameter: str
-    layer: Layer
+_BYTES_PER_TENSOR = 75
+_BYTES_PER_MODULE = 60
+_BYTES_PER_WEIGHT = 110
+_BYTES_PER_FILE = 120
 
 
 @attrs.frozen
@@ -36,13 +31,18 @@ class WeightPlan:
     codec: Codec | None
 
     def predicted_bytes(self, float_bytes: int) -> int:
-        """Bit-packed codes and an entropy-coded mask. Coding the codes may save more."""
+        """Count bit-packed codes and an entropy-coded mask. Coding the codes may save more."""
         layer = self.sites[0].layer
-        gone = self.pruner.sparsity if self.pruner else 0.0
-        bits = (1 - gone) * (self.codec.bits if self.codec else 8 * float_bytes)
-        bits -= sum(share * math.log2(share) for share in (gone, 1 - gone) if share > 0)
-        side = self.codec.side_bytes(layer) if self.codec else 0
-        return math.ceil(bits * layer.rows * layer.columns / 8) + side
+        sparsity = self.pruner.sparsity if self.pruner else 0.0
+        code_bits: float = 8 * float_bytes
+        side_bytes = 0
+        if self.codec:
+            code_bits = self.codec.bits
+            side_bytes = self.codec.side_bytes(layer)
+        shares = (sparsity, 1 - sparsity)
+        mask_bits = -sum(share * math.log2(share) for share in shares if share > 0)
+        bits_per_weight = (1 - sparsity) * code_bits + mask_bits
+        return math.ceil(bits_per_weight * layer.rows * layer.columns / 8) + side_bytes
 
 
 @attrs.frozen
@@ -55,83 +55,47 @@ class Plan:
 
 
 @attrs.define
-class _Entry:
+class _ModulePlan:
+    """A module with its winning rule, and what planning has found to say about it."""
+
     name: str
     module: nn.Module
     match: rules.Match[Rule]
-    layers: dict[str, Layer]
     skipped: str | None = None
     notes: list[str] = attrs.field(factory=list)
 
 
 def make_plan(model: nn.Module, config: OptimizationConfig, *, has_calibration: bool) -> Plan:
-    """Raise one `UserError` with every problem, or return the plan."""
-    refuse(_model_problems(model))
-    problems = [*config.conflicts(), *_unmatched(model, config)]
-    entries = _entries(model, config, problems)
-    users: dict[int, list[tuple[_Entry, str]]] = defaultdict(list)
-    for entry in entries:
-        for name, parameter in entry.module._parameters.items():
-            if parameter is not None:
-                users[id(parameter)].append((entry, name))
-    targets = [target for tied in users.values() if (target := _target(tied, problems))]
+    """Return the plan, or raise one `UserError` with every problem."""
+    refuse(checks.model_problems(model))
+    problems = [*config.conflicts(), *checks.unmatched_rules(model, config)]
+    entries = _match_modules(model, config, problems)
+    by_name = {entry.name: entry for entry in entries}
+
+    targets = []
+    for uses in parameter_uses(model, [(entry.name, entry.module) for entry in entries]):
+        users = [by_name[name] for name in uses.modules]
+        target = _plan_weight(uses, users, problems)
+        if target:
+            targets.append(target)
     if not has_calibration:
-        matches = {entry.name: entry.match for entry in entries}
         for target in targets:
-            problems.extend(_uncalibrated(matches[target.sites[0].module], target))
+            match = by_name[target.sites[0].module].match
+            problems.extend(_calibration_problems(match, target))
     refuse(problems)
-    modules = tuple(_reports(entries, targets))
-    return Plan(modules, _file_bytes(model, modules, targets), tuple(targets))
+
+    reports = tuple(_module_reports(entries, targets))
+    return Plan(reports, _file_bytes(model, reports, targets), tuple(targets))
 
 
-def _uncalibrated(match: rules.Match[Rule], target: WeightPlan) -> Iterator[str]:
-    assert match.config is not None
-    unused = {"inputs"} if all(site.layer.hidden_input for site in target.sites) else set()
-    methods = filter(None, (target.pruner, target.codec))
-    for name, method in zip(match.config.methods, methods, strict=True):
-        if method.needs() - unused:
-            yield (
-                f"{match.path}.{name}: these settings need calibration data, and there is none. "
-                "Pass calibration=batches, or choose settings that work from the weights alone."
-            )
-
-
-def _model_problems(model: nn.Module) -> Iterator[str]:
-    for name, parameter in model.named_parameters():
-        if is_lazy(parameter):
-            yield f'"{name}" is lazy and has no shape yet. Run the model on one batch first.'
-        elif type(parameter).__name__ == "DTensor":
-            yield "The model is sharded (FSDP), which compression can't follow. Use DDP."
-
-
-def _unmatched(model: nn.Module, config: OptimizationConfig) -> Iterator[str]:
-    modules = dict(model.named_modules(remove_duplicate=False))
-    for pattern, rule in config.module_name_configs.items():
-        at = f'{config.path}.module_name_configs: "{pattern}"'
-        found = [m for name, m in modules.items() if rules.reach(pattern, name) is not None]
-        if not found:
-            yield f"{at} matches no module.{suggest(pattern, filter(None, modules))}"
-        elif rule and all(unsupported_reason(module) for module in found):
-            yield (
-                f"{at} matches no module that can be compressed: {unsupported_reason(found[0])}. "
-                "Remove the rule, or set it to null."
-            )
-    classes = {cls for module in modules.values() for cls in type(module).__mro__[:-1]}
-    for key, rule in config.module_type_configs.items():
-        at = f"{config.path}.module_type_configs.{getattr(key, '__name__', key)}"
-        named = tuple(cls for cls in classes if rules.names_class(key, cls))
-        found = [module for module in modules.values() if isinstance(module, named)]
-        if not found and not rules.is_known_type(key):
-            known = sorted({*SUPPORTED_NAMES, *(cls.__name__ for cls in classes)})
-            yield f"{at}: no module is of this type.{suggest(key, known)}"
-        elif found and rule and all(unsupported_reason(module) for module in found):
-            yield f"{at}: {unsupported_reason(found[0])}. Remove the rule, or set it to null."
-
-
-def _entries(model: nn.Module, config: OptimizationConfig, problems: list[str]) -> list[_Entry]:
-    entries: dict[nn.Module, _Entry] = {}
+def _match_modules(
+    model: nn.Module, config: OptimizationConfig, problems: list[str]
+) -> list[_ModulePlan]:
+    """Find the rule of each module that has parameters. A module with two names is listed once."""
+    entries: dict[nn.Module, _ModulePlan] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if next(module.parameters(recurse=False), None) is None and unsupported_reason(module):
+        has_parameters = next(module.parameters(recurse=False), None) is not None
+        if not has_parameters and unsupported_reason(module):
             continue
         try:
             match = config.match(name, module)
@@ -144,21 +108,25 @@ def _entries(model: nn.Module, config: OptimizationConfig, problems: list[str]) 
                 "model, and put all methods into one config."
             )
             break
+        entry = _ModulePlan(name, module, match, _skip_reason(module, match))
         if module in entries:
-            problems.extend(_tie_problems([entries[module], _Entry(name, module, match, {})]))
-            continue
-        parent = model.get_submodule(name.rpartition(".")[0])
-        entry = entries[module] = _Entry(name, module, match, layers_of(module, parent))
-        if match.config is None:
-            entry.skipped = "its rule leaves it float" if match.label else "no rule covers it"
+            problems.extend(_tie_problems([entries[module], entry]))
         else:
-            entry.skipped = unsupported_reason(module)
+            entries[module] = entry
     return list(entries.values())
 
 
-def _tie_problems(entries: list[_Entry]) -> Iterator[str]:
-    first = entries[0]
-    for other in entries[1:]:
+def _skip_reason(module: nn.Module, match: rules.Match[Rule]) -> str | None:
+    if match.config is not None:
+        return unsupported_reason(module)
+    if match.label:
+        return "its rule leaves it float"
+    return "no rule covers it"
+
+
+def _tie_problems(users: list[_ModulePlan]) -> Iterator[str]:
+    first, *others = users
+    for other in others:
         if other.match.config != first.match.config:
             yield (
                 f'"{first.name}" and "{other.name}" share one weight, but their rules differ '
@@ -166,93 +134,146 @@ def _tie_problems(entries: list[_Entry]) -> Iterator[str]:
             )
 
 
-def _target(tied: list[tuple[_Entry, str]], problems: list[str]) -> WeightPlan | None:
-    """The target for one parameter, given every (module, name) that holds it."""
-    sites = tuple(Site(e.name, name, e.layers[name]) for e, name in tied if name in e.layers)
-    entries = [entry for entry, _ in tied]
-    if not sites:
+def _plan_weight(
+    uses: ParameterUses, users: list[_ModulePlan], problems: list[str]
+) -> WeightPlan | None:
+    """Choose the methods for one parameter, and note on its `users` what differs from the rule."""
+    if not uses.sites:
         return None
-    if differing := list(_tie_problems(entries)):
-        problems += differing
+    tie_problems = list(_tie_problems(users))
+    problems.extend(tie_problems)
+    rule = users[0].match.config
+    if tie_problems or rule is None:
         return None
-    if (rule := entries[0].match.config) is None:
+    if not uses.compressible:
+        names = " and ".join(f'"{user.name}"' for user in users)
+        for user in users:
+            user.skipped = f"{names} share this weight but use it in different ways"
         return None
-    if len(sites) < len(tied) or len({site.layer.axis for site in sites}) > 1:
-        names = " and ".join(f'"{entry.name}"' for entry in entries)
-        for entry in entries:
-            entry.skipped = f"{names} share this weight but use it in different ways"
-        return None
-    methods = []
-    for name, method in rule.methods.items():
-        for entry, site in zip(entries, sites, strict=True):
-            if objection := method.objection(site.layer):
-                if entry.match.exact or (substitute := method.substitute(site.layer)) is None:
-                    problems.append(
-                        f'{entry.match.path}.{name}: can\'t serve "{entry.name}": {objection}. '
-                        "Give that module another rule, or null."
-                    )
-                else:
-                    changes = _changes(method, substitute)
-                    for user in entries:
-                        user.notes.append(f"{name} uses {changes}: {objection}")
-                    method = substitute
-        methods.append(method)
+
+    methods = [
+        _adapt_method(name, method, uses.sites, users, problems)
+        for name, method in rule.methods.items()
+    ]
     pruner = next((method for method in methods if isinstance(method, Pruner)), None)
     codec = next((method for method in methods if isinstance(method, Codec)), None)
-    for entry, site in zip(entries, sites, strict=True):
+    for user, site in zip(users, uses.sites, strict=True):
         if codec and site.layer.hidden_input and codec.input_transform():
-            entry.notes.append(f"input stays as it is: {site.layer.hidden_input}")
-    return WeightPlan(sites, pruner, codec)
+            user.notes.append(f"input stays as it is: {site.layer.hidden_input}")
+    return WeightPlan(uses.sites, pruner, codec)
 
 
-def _changes(old: Method, new: Method) -> str:
-    before, after = (attrs.asdict(method) for method in (old, new))  # type: ignore[arg-type]
-    changed = {key: value for key, value in after.items() if value != before[key]}
-    return ", ".join(f"{key}: {'null' if v is None else v}" for key, v in changed.items())
+def _adapt_method(
+    name: str,
+    method: Method,
+    sites: tuple[Site, ...],
+    users: list[_ModulePlan],
+    problems: list[str],
+) -> Method:
+    """Return `method`, or its substitute if it can't serve one of the sites.
+
+    A rule that names the very module or class is refused instead of changed.
+    """
+    for user, site in zip(users, sites, strict=True):
+        objection = method.objection(site.layer)
+        if not objection:
+            continue
+        substitute = None
+        if not user.match.exact:
+            substitute = method.substitute(site.layer)
+        if substitute is None:
+            problems.append(
+                f'{user.match.path}.{name}: can\'t serve "{user.name}": {objection}. '
+                "Give that module another rule, or null."
+            )
+            continue
+        changes = _describe_changes(method, substitute)
+        for tied_user in users:
+            tied_user.notes.append(f"{name} uses {changes}: {objection}")
+        method = substitute
+    return method
 
 
-def _reports(entries: list[_Entry], targets: list[WeightPlan]) -> Iterator[ModuleReport]:
-    by_site = {(s.module, s.parameter): target for target in targets for s in target.sites}
+def _describe_changes(old: Method, new: Method) -> str:
+    before = attrs.asdict(old)  # type: ignore[arg-type]
+    after = attrs.asdict(new)  # type: ignore[arg-type]
+    changes = []
+    for key, value in after.items():
+        if value != before[key]:
+            shown = "null" if value is None else value
+            changes.append(f"{key}: {shown}")
+    return ", ".join(changes)
+
+
+def _calibration_problems(match: rules.Match[Rule], target: WeightPlan) -> Iterator[str]:
+    """Yield an error for each of the weight's methods that can't do without calibration data."""
+    assert match.config is not None
+    not_needed = set()
+    if all(site.layer.hidden_input for site in target.sites):
+        not_needed.add("inputs")
+    methods = [method for method in (target.pruner, target.codec) if method]
+    for name, method in zip(match.config.methods, methods, strict=True):
+        if method.needs() - not_needed:
+            yield (
+                f"{match.path}.{name}: these settings need calibration data, and there is none. "
+                "Pass calibration=batches, or choose settings that work from the weights alone."
+            )
+
+
+def _module_reports(
+    entries: list[_ModulePlan], targets: list[WeightPlan]
+) -> Iterator[ModuleReport]:
+    """Yield a row for each module. A tied tensor's bytes count in its first module."""
+    by_site = {(site.module, site.parameter): target for target in targets for site in target.sites}
     counted: set[int] = set()
     for entry in entries:
-        size, own = 0, None
+        size = 0
+        module_target = None
         for name, tensor in own_tensors(entry.module).items():
             target = by_site.get((entry.name, name))
-            own = target or own
-            if id(tensor) not in counted:
-                counted.add(id(tensor))
-                size += target.predicted_bytes(tensor.element_size()) if target else tensor.nbytes
-        verdict = ModuleStatus(
-            rule=entry.match.label,
-            methods=list(entry.match.config.methods) if own and entry.match.config else [],
-            skipped=None if own else entry.skipped,
-            note="; ".join(dict.fromkeys(entry.notes)) or None,
-        )
-        name = next(name for name, p in entry.module._parameters.items() if p is not None)
-        floats = 8 * latent(entry.module, name).element_size()
-        yield verdict.report(
-            entry.name,
-            type(entry.module).__name__,
-            bits=own.codec.bits if own and own.codec else floats,
-            sparsity=own.pruner.sparsity if own and own.pruner else 0.0,
-            size=size,
-        )
+            if target:
+                module_target = target
+            if id(tensor) in counted:
+                continue
+            counted.add(id(tensor))
+            if target:
+                size += target.predicted_bytes(tensor.element_size())
+            else:
+                size += tensor.nbytes
+        yield _module_report(entry, module_target, size)
+
+
+def _module_report(entry: _ModulePlan, target: WeightPlan | None, size: int) -> ModuleReport:
+    parameters = entry.module._parameters
+    first_name = next(name for name in parameters if parameters[name] is not None)
+    bits = 8 * latent(entry.module, first_name).element_size()
+    sparsity = 0.0
+    methods = []
+    skipped = entry.skipped
+    if target and entry.match.config:
+        methods = list(entry.match.config.methods)
+        skipped = None
+        if target.codec:
+            bits = target.codec.bits
+        if target.pruner:
+            sparsity = target.pruner.sparsity
+    note = "; ".join(dict.fromkeys(entry.notes)) or None
+    status = ModuleStatus(rule=entry.match.label, methods=methods, skipped=skipped, note=note)
+    type_name = type(entry.module).__name__
+    return status.report(entry.name, type_name, bits=bits, sparsity=sparsity, size=size)
 
 
 def _file_bytes(
-    model: nn.Module, modules: tuple[ModuleReport, ...], targets: list[WeightPlan]
+    model: nn.Module, reports: tuple[ModuleReport, ...], targets: list[WeightPlan]
 ) -> int:
-    listed = {report.name for report in modules}
-    tensors: list[tuple[str, Tensor]] = [
-        (name, tensor)
-        for name, module in model.named_modules()
-        for tensor in own_tensors(module).values()
-    ]
-    return (
-        sum(report.bytes for report in modules)
-        + sum(tensor.nbytes for name, tensor in tensors if name not in listed)
-        + _BYTES_PER_TENSOR * len(tensors)
-        + _BYTES_PER_MODULE * len(modules)
-        + _BYTES_PER_WEIGHT * len(targets)
-        + _BYTES_PER_FILE
-    )
+    """Add up the listed modules, the buffers of all others, and the file's own records."""
+    listed = {report.name for report in reports}
+    total = sum(report.bytes for report in reports)
+    for name, module in model.named_modules():
+        for tensor in own_tensors(module).values():
+            total += _BYTES_PER_TENSOR
+            if name not in listed:
+                total += tensor.nbytes
+    total += _BYTES_PER_MODULE * len(reports)
+    total += _BYTES_PER_WEIGHT * len(targets)
+    return total + _BYTES_PER_FILE

@@ -1,7 +1,7 @@
-"""Which rule wins for a module. Pure functions that do not look inside the rules."""
+"""Decide which rule wins for a module. These pure functions never look inside a rule."""
 
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Generic, TypeVar
 
@@ -10,10 +10,10 @@ from torch import nn
 
 from runner.compression.attached.shadow import original_class
 from runner.compression.tensor.layers import SUPPORTED_NAMES, may_be_supported
-from runner.errors import UserError, suggest
+from runner.errors import UserError
 
 R = TypeVar("R")
-_WILD = "*?["
+_WILDCARDS = "*?["
 
 
 @attrs.frozen
@@ -26,85 +26,48 @@ class Match(Generic[R]):
     exact: bool
 
 
-def flatten(
-    tree: Mapping[Any, Any], methods: Collection[str], path: str, problems: list[str]
-) -> dict[str, Any]:
-    """Rules by module name, from the nested tree that dotted overrides build.
-
-    A rule that is nested more deeply came from an override, so it is merged in last.
-    """
-
-    def walk(keys: tuple[str, ...], node: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
-        if not isinstance(node, Mapping) or not node:
-            yield keys, node
-            return
-        if own := {key: value for key, value in node.items() if key in methods}:
-            yield keys, own
-        for key, child in node.items():
-            if key in methods:
-                continue
-            # Two levels without a method are a path with a misspelt one further down.
-            deeper = isinstance(child, Mapping) and any(
-                isinstance(v, Mapping) for v in child.values()
-            )
-            if deeper or _leads_to_rule(child, methods):
-                yield from walk((*keys, str(key)), child)
-            else:
-                at = ".".join((path, *keys, str(key)))
-                problems.append(f"{at}: unknown method.{suggest(key, methods)}")
-
-    found: list[tuple[tuple[str, ...], Any]] = []
-    for key, node in tree.items():
-        if isinstance(key, str | int) and not isinstance(key, bool):
-            found.extend(walk((str(key),), node))
-        else:
-            problems.append(f"{path}.{key}: YAML did not read this name as text. Quote it.")
-    flat: dict[str, Any] = {}
-    for keys, rule in sorted(found, key=lambda item: len(item[0])):
-        flat[".".join(keys)] = _merged(flat.get(".".join(keys)), rule)
-    return flat
-
-
-def _leads_to_rule(node: Any, methods: Collection[str]) -> bool:
-    if not isinstance(node, Mapping):
-        return node is None
-    return any(key in methods or _leads_to_rule(child, methods) for key, child in node.items())
-
-
-def _merged(old: Any, new: Any) -> Any:
-    if isinstance(old, Mapping) and isinstance(new, Mapping):
-        return {**old, **{key: _merged(old.get(key), value) for key, value in new.items()}}
-    return new
-
-
-def reach(pattern: str, name: str) -> int | None:
-    """How many levels above `name` the pattern matches: 0 for the module itself, else None."""
-    parts = name.split(".") if name else []
-    for up in range(len(parts) + 1):
-        above = ".".join(parts[: len(parts) - up])
-        if above == pattern or (fnmatchcase(above, pattern) and (above or not up)):
-            return up
+def match_distance(pattern: str, name: str) -> int | None:
+    """Count how many levels above `name` the pattern matches: 0 for itself, None for no match."""
+    parts = _name_parts(name)
+    for distance in range(len(parts) + 1):
+        ancestor = ".".join(parts[: len(parts) - distance])
+        if ancestor == pattern:
+            return distance
+        # A glob does not reach a module through the root, whose name is empty.
+        through_root = distance > 0 and not ancestor
+        if fnmatchcase(ancestor, pattern) and not through_root:
+            return distance
     return None
 
 
+def _name_parts(name: str) -> list[str]:
+    return name.split(".") if name else []
+
+
 def _specificity(pattern: str) -> tuple[int, int]:
-    """Parts without a wildcard, then the letters in the others: long names gain nothing."""
-    parts = pattern.split(".") if pattern else []
-    wild = [part for part in parts if any(sign in part for sign in _WILD)]
-    return len(parts) - len(wild), sum(len(part.replace("*", "")) for part in wild)
+    """Count the parts without a wildcard, then the letters in the others.
+
+    Letters in plain parts do not count, so that a long name gains nothing.
+    """
+    parts = _name_parts(pattern)
+    globs = [part for part in parts if any(sign in part for sign in _WILDCARDS)]
+    letters = sum(len(part.replace("*", "")) for part in globs)
+    return len(parts) - len(globs), letters
 
 
 def by_name(rules: Mapping[str, R], name: str, path: str) -> Match[R] | None:
+    """Find the rule for this exact name, or else the most specific glob or ancestor."""
     if name in rules:
         return Match(f"name:{name}", f"{path}.{name}", rules[name], exact=True)
-    ranks = {
-        pattern: (*_specificity(pattern), -up)
-        for pattern in rules
-        if (up := reach(pattern, name)) is not None
-    }
+    ranks = {}
+    for pattern in rules:
+        distance = match_distance(pattern, name)
+        if distance is not None:
+            ranks[pattern] = (*_specificity(pattern), -distance)
     if not ranks:
         return None
-    best, *tied = sorted(pattern for pattern in ranks if ranks[pattern] == max(ranks.values()))
+    top_rank = max(ranks.values())
+    best, *tied = sorted(pattern for pattern, rank in ranks.items() if rank == top_rank)
     for other in tied:
         if rules[other] != rules[best]:
             raise UserError(
@@ -115,12 +78,19 @@ def by_name(rules: Mapping[str, R], name: str, path: str) -> Match[R] | None:
 
 
 def type_key(key: type | str) -> str:
-    """A class as its dotted path, which YAML can hold and which is matched without importing."""
-    return f"{key.__module__}.{key.__qualname__}" if isinstance(key, type) else key
+    """Return a class's dotted path, which YAML can hold and which is matched without importing."""
+    if isinstance(key, type):
+        return f"{key.__module__}.{key.__qualname__}"
+    return key
+
+
+def short_name(key: object) -> str:
+    """Return a rule's key as errors show it: a class by its name, anything else as text."""
+    return str(getattr(key, "__name__", key))
 
 
 def _loaded_class(key: type | str) -> Any:
-    """The class that a dotted path such as `torch.nn.Linear` names, if it is imported."""
+    """Find the class that a dotted path such as `torch.nn.Linear` names, if it is imported."""
     if isinstance(key, type):
         return key
     module, _, name = key.rpartition(".")
@@ -128,21 +98,24 @@ def _loaded_class(key: type | str) -> Any:
 
 
 def names_class(key: type | str, cls: type) -> bool:
+    """Tell whether `key` is the class, its name or a dotted path to it."""
     return key in (cls.__name__, type_key(cls)) or _loaded_class(key) is cls
 
 
 def by_type(rules: Mapping[type | str, R], module: nn.Module, path: str) -> Match[R] | None:
+    """Find the rule for the module's class, or else for its nearest base class that has one."""
     for depth, cls in enumerate(original_class(module).__mro__):
         keys = [key for key in rules if names_class(key, cls)]
         if keys:
+            # The class itself or its dotted path wins over its bare name.
             key = min(keys, key=lambda key: key == cls.__name__)
-            at = f"{path}.{getattr(key, '__name__', key)}"
-            return Match(f"type:{cls.__name__}", at, rules[key], exact=depth == 0)
+            rule_path = f"{path}.{short_name(key)}"
+            return Match(f"type:{cls.__name__}", rule_path, rules[key], exact=depth == 0)
     return None
 
 
-def type_problem(key: object, *, compressed: bool) -> str | None:
-    """What is wrong with a type key, as far as can be told without the model."""
+def invalid_type_reason(key: object, *, compressed: bool) -> str | None:
+    """Say what is wrong with a type key, as far as can be told without the model."""
     if not isinstance(key, type | str):
         return "this is neither a class nor a class name."
     cls = _loaded_class(key) or getattr(nn, str(key), None)
@@ -152,5 +125,8 @@ def type_problem(key: object, *, compressed: bool) -> str | None:
 
 
 def is_known_type(key: type | str) -> bool:
-    """Whether a key surely names a class, so that a model may simply have none of it."""
-    return key in SUPPORTED_NAMES or isinstance(_loaded_class(key) or vars(nn).get(str(key)), type)
+    """Tell whether a key surely names a class, so that a model may simply have none of it."""
+    if key in SUPPORTED_NAMES:
+        return True
+    cls = _loaded_class(key) or vars(nn).get(str(key))
+    return isinstance(cls, type)

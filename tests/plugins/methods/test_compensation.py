@@ -57,9 +57,9 @@ def test_a_convolutions_hessian_gives_the_energy_of_its_outputs(conv):
     x = normal(3, 4, *[7] * len(conv.kernel_size)).cumsum(-1)
     attach(conv, make_plan(conv, runner.OptimizationConfig.from_dict(GPTQ), has_calibration=True))
     calibration, weights = Calibrator(conv, [x[:2], x[2]], None), attached(conv)
-    calibration.survey(weights, weights)
+    calibration.first_pass(weights, weights)
     rows = conv.weight.flatten(1).unflatten(0, (conv.groups, -1))
-    energy = (rows @ calibration.take(weights[0]).hessian * rows).sum(dim=2).flatten()
+    energy = (rows @ calibration.pop_stats(weights[0]).hessian * rows).sum(dim=2).flatten()
     torch.testing.assert_close(energy, conv(x).transpose(0, 1).flatten(1).square().sum(dim=1))
 
 
