@@ -14,7 +14,7 @@ from runner.exporting.contract import Exporter
 from runner.pipeline.saved_models import SavedModels
 from runner.runs.directory import RunDirectory
 from runner.search import config as search_config
-from runner.search.units import Recipes
+from runner.search.units import RecipeBuilder
 from runner.workload.workload import Workload
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Context:
         model = self.workload.models.load(None)
         recipe = self.recipe
         if self.search_config:
-            recipe = Recipes(model, recipe).before_search()
+            recipe = RecipeBuilder(model, recipe).before_search()
         plan = make_plan(model, recipe, has_calibration=has_calibration)
         self.workload.samples.try_model(model)
         return plan

@@ -214,24 +214,24 @@ class _DropSearch:
 
 
 def within_bytes(
-    table: OptionTable, attempt: Attempt, max_bytes: int, *, rest: float
+    table: OptionTable, attempt: Attempt, max_bytes: int, *, overhead_bytes: float
 ) -> SearchResult:
     """Find the least divergence in a file of `max_bytes`.
 
-    `rest` is a first guess at the bytes that the file holds besides the units' weights.
+    `overhead_bytes` is a first guess at the bytes that the file holds besides the units' weights.
     """
     trials: dict[Choice, Trial] = {}
     smallest = table.least("bytes", "divergence")
     best: Trial | None = None
     margin = 0.0
     while best is None or len(trials) < MAX_TRIALS:
-        choice = table.best("divergence", bytes=max_bytes - rest - margin) or smallest
+        choice = table.best("divergence", bytes=max_bytes - overhead_bytes - margin) or smallest
         if best and table.total(choice, "divergence") >= (1 - 3 * _MIN_GAIN) * best.divergence:
             break
         if choice not in trials:
             trials[choice] = attempt(choice)
         trial = trials[choice]
-        rest = trial.bytes - table.total(choice, "bytes")
+        overhead_bytes = trial.bytes - table.total(choice, "bytes")
         if trial.bytes <= max_bytes:
             best = trial
         elif choice == smallest:

@@ -49,7 +49,7 @@ class MeasurementCache:
         """Store a value as JSON, in one atomic write."""
         write_text(self._path(key), json.dumps(value))
 
-    def once(self, key: object, measure: Callable[[], object]) -> Any:
+    def get_or_measure(self, key: object, measure: Callable[[], object]) -> Any:
         """Return the stored value. If there is none, measure it while other jobs wait."""
         with self.locked(key):
             if self.get(key) is None:

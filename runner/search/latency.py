@@ -26,11 +26,11 @@ from runner.search.units import Unit
 _RACE_SECONDS = 0.02
 
 
-def timed(
+def add_layer_times(
     model: nn.Module,
     units: Sequence[Unit],
     table: Sequence[Sequence[Option]],
-    store: MeasurementCache,
+    cache: MeasurementCache,
     *,
     example: Inputs,
     mode: RuntimeMode,
@@ -46,7 +46,7 @@ def timed(
         modules = dict.fromkeys(model.get_submodule(name) for name in unit.names)
         for module in modules:
             for inputs in calls.get(module, []):
-                times = _time_options(module, inputs, options, store, mode, threads)
+                times = _time_options(module, inputs, options, cache, mode, threads)
                 totals = [total + ms for total, ms in zip(totals, times, strict=True)]
         pairs = zip(options, totals, strict=True)
         timed_table.append([attrs.evolve(option, layer_ms=ms) for option, ms in pairs])
@@ -65,13 +65,13 @@ def _time_options(
     shapes = [tensor.shape for tensor in (*tensors(inputs), *module.parameters())]
     layer_key = [repr(module), shapes, str(mode), threads]
     measure_float = partial(_float_ms, module, inputs, mode, threads)
-    float_ms = cache.once(["time", *layer_key], measure_float)
+    float_ms = cache.get_or_measure(["time", *layer_key], measure_float)
     times = []
     for option in options:
         ratio = 1.0
         if option.rule:
             measure_ratio = partial(_time_ratio, module, option.rule, inputs, mode, threads)
-            ratio = cache.once([option.rule, *layer_key], measure_ratio)
+            ratio = cache.get_or_measure([option.rule, *layer_key], measure_ratio)
         times.append(float_ms * ratio)
     return times
 

@@ -183,7 +183,7 @@ class SensitivityProber:
         """Collect, by repr, each codec that the unit may get with or without a Hessian."""
         codecs = {}
         for candidate in self._candidates:
-            for rule in (unit.serving(candidate), unit.serving(candidate, lacking="hessian")):
+            for rule in (unit.adapt_rule(candidate), unit.adapt_rule(candidate, lacking="hessian")):
                 if rule is None:
                     continue
                 codec = codec_of(rule)

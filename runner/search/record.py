@@ -15,7 +15,7 @@ from runner.runs.result import BudgetCheck, Note, Result
 from runner.search.allocation import OptionTable
 from runner.search.budget import Budget
 from runner.search.budget_search import SearchResult, cautious_drop
-from runner.search.units import Unit, label
+from runner.search.units import Unit, rule_label
 from runner.system.atomic import write_text
 
 RECIPE = "recipe.yaml"
@@ -39,7 +39,7 @@ def findings(
         {
             "names": unit.names,
             "chosen": index,
-            "candidates": [{"label": label(o.rule), **attrs.asdict(o)} for o in options],
+            "candidates": [{"label": rule_label(o.rule), **attrs.asdict(o)} for o in options],
         }
         for unit, options, index in zip(units, table.units, found.chosen.choice, strict=True)
     ]

@@ -34,13 +34,13 @@ def measure(
     units: Sequence[Unit],
     rules: Rules,
     data: ProbeData,
-    store: MeasurementCache,
+    cache: MeasurementCache,
 ) -> list[list[Option]]:
     """Return each unit's options, by ascending bytes. `model` is left as it was."""
     candidates = [rule.as_dict() for rule in rules]
     keys = {unit: ["sensitivity", unit.names, candidates] for unit in units}
-    with store.locked("sensitivity"):
-        missing = [unit for unit in units if store.get(keys[unit]) is None]
+    with cache.locked("sensitivity"):
+        missing = [unit for unit in units if cache.get(keys[unit]) is None]
         if len(missing) < len(units):
             log.info("Reusing the sensitivities of %d module(s)", len(units) - len(missing))
         if missing:
@@ -50,8 +50,8 @@ def measure(
                 usable_rules = _usable_rules(unit, weights, rules)
                 options = _measure_options(prober, unit, weights, usable_rules)
                 weights.clear()  # Frees their Hessians.
-                store.put(keys[unit], [attrs.asdict(option) for option in options])
-        return [[Option(**option) for option in store.get(keys[unit])] for unit in units]
+                cache.put(keys[unit], [attrs.asdict(option) for option in options])
+        return [[Option(**option) for option in cache.get(keys[unit])] for unit in units]
 
 
 def _usable_rules(unit: Unit, weights: Sequence[CalibratedWeight], candidates: Rules) -> Rules:
@@ -61,7 +61,7 @@ def _usable_rules(unit: Unit, weights: Sequence[CalibratedWeight], candidates: R
         lacking = "hessian"
     rules: list[ModuleOptimizationConfig] = []
     for candidate in candidates:
-        rule = unit.serving(candidate, lacking)
+        rule = unit.adapt_rule(candidate, lacking)
         if rule and rule not in rules:
             rules.append(rule)
     return rules

@@ -32,7 +32,7 @@ class Unit:
         """The number of values in the unit's weights. A tied weight counts once."""
         return sum(sites[0].layer.rows * sites[0].layer.columns for sites in self.weights)
 
-    def serving(self, rule: ModuleOptimizationConfig, lacking: Need | None = None) -> Rule:
+    def adapt_rule(self, rule: ModuleOptimizationConfig, lacking: Need | None = None) -> Rule:
         """Adapt `rule` to these layers, with substitutes for the settings that can't serve them.
 
         `lacking` is a statistic that calibration can't give for them. Return None if a method has
@@ -74,7 +74,7 @@ def find_units(model: nn.Module) -> list[Unit]:
     return units
 
 
-def open_units(model: nn.Module, fixed: OptimizationConfig) -> list[Unit]:
+def uncovered_units(model: nn.Module, fixed: OptimizationConfig) -> list[Unit]:
     """Find the units that none of the user's rules covers."""
     return [unit for unit in find_units(model) if not _user_rules(model, fixed, unit)]
 
@@ -85,7 +85,7 @@ def _user_rules(model: nn.Module, fixed: OptimizationConfig, unit: Unit) -> dict
     return {name: match.config for name, match in matches.items() if match.label}
 
 
-class Recipes:
+class RecipeBuilder:
     """Joins choices to the user's rules. It keeps nothing of the model but names."""
 
     def __init__(self, model: nn.Module, fixed: OptimizationConfig) -> None:
@@ -122,7 +122,7 @@ class Recipes:
         return recipe
 
 
-def label(rule: Mapping[str, Any] | None) -> str:
+def rule_label(rule: Mapping[str, Any] | None) -> str:
     """Write a rule in one line: `prune sparsity=0.5 + quantize bits=4`."""
     methods = []
     for name, settings in (rule or {}).items():

@@ -21,7 +21,7 @@ import runner
 from runner.pipeline.stages.train import train
 from runner.pipeline.stages.trials import Trials
 from runner.search.cache import MeasurementCache
-from runner.search.units import find_units, label
+from runner.search.units import find_units, rule_label
 from runner.workload.lightning.quiet import isolate_lightning
 
 
@@ -71,12 +71,12 @@ def peak_of(work):
 def best_uniform(context, checkpoint, record, hopeless):
     """Its bytes and rule, and how many were built."""
     model = context.workload.models.load(checkpoint)
-    units, store = find_units(model), MeasurementCache.of(context.settings, model)
+    units, cache = find_units(model), MeasurementCache.of(context.settings, model)
     del model
     ranked = []
     for rule in context.search_config.rules:
         rows = [
-            next(c for c in module["candidates"] if same(c["rule"], unit.serving(rule)))
+            next(c for c in module["candidates"] if same(c["rule"], unit.adapt_rule(rule)))
             for unit, module in zip(units, record["modules"], strict=True)
         ]
         ranked.append((sum(r["bytes"] for r in rows), sum(r["divergence"] for r in rows), rule))
@@ -84,7 +84,7 @@ def best_uniform(context, checkpoint, record, hopeless):
     before, allowed = record["baseline"]["val_score"], record["budget"]["max_drop"]
     passed, built = [], 0
     with tempfile.TemporaryDirectory() as folder:
-        trials = Trials(context.workload, context.scorer, checkpoint, store, Path(folder))
+        trials = Trials(context.workload, context.scorer, checkpoint, cache, Path(folder))
         for listed, divergence, rule in sorted(ranked, key=lambda entry: entry[0]):
             # The listed sizes of large weights come from samples, so near ones are built too.
             if passed and listed > 1.01 * passed[0][0]:
@@ -92,9 +92,9 @@ def best_uniform(context, checkpoint, record, hopeless):
             if divergence <= hopeless * ours["divergence"]:
                 size, after = trials.check(runner.OptimizationConfig(rule))
                 drop, built = context.scorer.score.drop(before, after), built + 1
-                logging.info("%s: %d bytes, drop %.4f", label(rule.as_dict()), size, drop)
+                logging.info("%s: %d bytes, drop %.4f", rule_label(rule.as_dict()), size, drop)
                 if drop <= allowed:
-                    passed.append((listed, size, label(rule.as_dict())))
+                    passed.append((listed, size, rule_label(rule.as_dict())))
     return (*min(entry[1:] for entry in passed), built) if passed else (None, "none", built)
 
 

@@ -148,7 +148,7 @@ def test_latency_takes_the_fast_form_and_gives_way_to_bytes():
 def test_the_real_size_fits_although_predictions_are_off(limit, guess):
     table = network()
     attempt = builder(table, float, lambda choice: 3000 + sum(choice) * 37 % 200)
-    walk = within_bytes(table, attempt, limit, rest=guess)
+    walk = within_bytes(table, attempt, limit, overhead_bytes=guess)
     assert walk.met and walk.chosen.bytes <= limit
     safe = table.best("divergence", bytes=max(0.98 * limit - 3200, 7875))
     assert walk.chosen.divergence <= 1.05 * table.total(safe, "divergence")
@@ -156,6 +156,6 @@ def test_the_real_size_fits_although_predictions_are_off(limit, guess):
 
 def test_too_few_bytes_give_the_smallest_file():
     table = network()
-    walk = within_bytes(table, builder(table, float), 10_000, rest=0)
+    walk = within_bytes(table, builder(table, float), 10_000, overhead_bytes=0)
     assert not walk.met and walk.chosen.bytes == 125 * 63 + 3000
-    assert within_bytes(table, builder(table, float), walk.chosen.bytes, rest=0).met
+    assert within_bytes(table, builder(table, float), walk.chosen.bytes, overhead_bytes=0).met

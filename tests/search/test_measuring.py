@@ -11,7 +11,7 @@ from runner.data.batches import Batches
 from runner.search import probes, record, sensitivity
 from runner.search.cache import MeasurementCache
 from runner.search.divergence import BROKEN, FloatReference
-from runner.search.units import Recipes, find_units, open_units
+from runner.search.units import RecipeBuilder, find_units, uncovered_units
 
 RULES = [
     runner.ModuleOptimizationConfig.from_dict(rule)
@@ -79,7 +79,7 @@ def assert_true_to_compress(make, batches, folder, factor, skip=()):
         for option in options:
             if option.rule and unit.names[0] not in skip:
                 chosen = {unit: runner.ModuleOptimizationConfig.from_dict(option.rule)}
-                recipe = Recipes(model, runner.OptimizationConfig()).with_choices(chosen)
+                recipe = RecipeBuilder(model, runner.OptimizationConfig()).with_choices(chosen)
                 packed = runner.compress(seeded(make), recipe, batches[:4])
                 real = divergence(model, packed, batches[4:])
                 assert real / factor < option.divergence < real * factor, (unit.names, option)
@@ -163,9 +163,9 @@ def test_own_rules_hold_beside_the_choices_and_survive_the_file(tmp_path):
     fixed = runner.OptimizationConfig(
         module_type_configs={"Linear": int8}, module_name_configs={"u*": None}
     )
-    units = open_units(model, fixed)
+    units = uncovered_units(model, fixed)
     assert [unit.names for unit in units] == [("attention",), ("grouped",)]
-    recipe = Recipes(model, fixed).with_choices(dict.fromkeys(units, int4))
+    recipe = RecipeBuilder(model, fixed).with_choices(dict.fromkeys(units, int4))
     rules = {name: recipe.get_module_config(name, m) for name, m in model.named_children()}
     assert rules == dict(table=int8, attention=int4, grouped=int4, up=None, head=int8, spare=int8)  # noqa: C408
     assert recipe.get_module_config("attention.out_proj", model.attention.out_proj) == int8

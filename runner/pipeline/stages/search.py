@@ -31,7 +31,7 @@ from runner.search.budget_search import SearchResult, Trial, within_bytes, withi
 from runner.search.cache import MeasurementCache
 from runner.search.config import SearchConfig
 from runner.search.probes import ProbeData
-from runner.search.units import Recipes, Unit, open_units
+from runner.search.units import RecipeBuilder, Unit, uncovered_units
 from runner.training.scorer import Scorer
 from runner.workload.workload import Workload
 
@@ -81,7 +81,7 @@ class RecipeSearch:
                 "optimization=auto measures on training batches, but the data has no "
                 "train_dataloader."
             )
-        if not open_units(model, self.own_rules):
+        if not uncovered_units(model, self.own_rules):
             raise UserError(
                 "optimization=auto has nothing to choose: every module that can be compressed has "
                 "a rule of yours, or the model has none. Remove a rule, or choose "
@@ -132,8 +132,8 @@ class RecipeSearch:
         # 1. Measure what each candidate does to each unit alone.
         model = self.workload.models.load(baseline).eval()
         cache = MeasurementCache.of(self.settings, model)
-        units = open_units(model, self.own_rules)
-        recipes = Recipes(model, self.own_rules)
+        units = uncovered_units(model, self.own_rules)
+        recipes = RecipeBuilder(model, self.own_rules)
         float_size = float_bytes(model)
         table = self._measure_options(model, units, cache)
         del model
@@ -214,7 +214,7 @@ class RecipeSearch:
         options = sensitivity.measure(model, units, self.config.rules, data, cache)
         if self.config.minimize == "latency":
             benchmark = self.settings.benchmark
-            options = latency.timed(
+            options = latency.add_layer_times(
                 model,
                 units,
                 options,
@@ -249,14 +249,14 @@ class RecipeSearch:
         finetune = self.own_rules.finetune
         if finetune.epochs or finetune.from_start:
             tighter = int(budget.max_bytes * (1 - _ROOM_FOR_FINETUNING))
-            found = within_bytes(table, attempt, tighter, rest=other_bytes)
+            found = within_bytes(table, attempt, tighter, overhead_bytes=other_bytes)
             if found.met:
                 return found
-        return within_bytes(table, attempt, budget.max_bytes, rest=other_bytes)
+        return within_bytes(table, attempt, budget.max_bytes, overhead_bytes=other_bytes)
 
 
 def _recipe(
-    recipes: Recipes, units: Sequence[Unit], table: OptionTable, choice: Choice
+    recipes: RecipeBuilder, units: Sequence[Unit], table: OptionTable, choice: Choice
 ) -> OptimizationConfig:
     """Join one choice for each unit to the user's rules, without their fine-tuning."""
     chosen: dict[Unit, ModuleOptimizationConfig | None] = dict.fromkeys(units)

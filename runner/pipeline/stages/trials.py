@@ -34,7 +34,9 @@ class Trials:
     _folder: Path
 
     def float_score(self) -> float:
-        return float(self._cache.once("float score", lambda: self._score(self._float_model())))
+        return float(
+            self._cache.get_or_measure("float score", lambda: self._score(self._float_model()))
+        )
 
     def check(self, recipe: OptimizationConfig) -> tuple[int, float]:
         """Return the size of the recipe's file, and its validation score."""
@@ -43,7 +45,7 @@ class Trials:
             score = self._score(self._build(recipe))
             return self._path(recipe).stat().st_size, score
 
-        size, score = self._cache.once(["trial", recipe.as_dict()], measure)
+        size, score = self._cache.get_or_measure(["trial", recipe.as_dict()], measure)
         return size, score
 
     def file(self, recipe: OptimizationConfig) -> Path:
@@ -74,7 +76,7 @@ class Trials:
         error = statistics.stdev(changes) / math.sqrt(len(changes))
         if self._scorer.score.mode == "max" and all(0 <= score <= 1 for score in before):
             # The rule of three: no change in n samples still allows a share of 3 / n.
-            error = max(error, 1.5 / self._cache.once("samples", self._count_labels))
+            error = max(error, 1.5 / self._cache.get_or_measure("samples", self._count_labels))
         return error
 
     def _float_model(self) -> nn.Module:
@@ -107,4 +109,4 @@ class Trials:
         def measure() -> list[float]:
             return self._scorer.fold_scores(make_model(), "val")
 
-        return list(self._cache.once(["folds", key], measure))
+        return list(self._cache.get_or_measure(["folds", key], measure))
