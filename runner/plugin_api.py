@@ -1,6 +1,6 @@
 """All that a method, kernel, exporter, data source, model or callback may import from `runner`.
 
-Our own plugins keep to it too. docs/extending.md says which names each kind of plugin needs.
+Our own plugins keep to it too. `__all__` groups the names by the kind of plugin that needs them.
 """
 
 from runner.compression.attached.weights import compressed_weights
@@ -20,8 +20,10 @@ from runner.compression.tensor.calls import (
     Inputs,
     arguments,
     call,
+    leaves_and_structure,
     map_tensors,
     replace_tensors,
+    tensor_paths,
     tensors,
 )
 from runner.compression.tensor.layers import Layer
@@ -39,67 +41,77 @@ from runner.console import FILE_ONLY
 from runner.console.progress import track
 from runner.data.source import DataInfo, DataSource, NewInputs, Splits
 from runner.errors import UserError, refuse, require, suggest
-from runner.exporting.check import difference, tolerance
+from runner.exporting.check import allowed_output_error, output_error
 from runner.exporting.contract import Exporter, ExportReport, Session
 from runner.parsing.schema import Count, Positive, Range, structure
 from runner.parsing.text import read_text
 from runner.registry import register_kernel, register_method
 from runner.system.atomic import atomic_path
 
-__all__ = [
-    "FILE_ONLY",
+__all__ = [  # noqa: RUF022
+    # Methods
     "CalibrationStats",
     "Codec",
-    "Count",
-    "DataInfo",
-    "DataSource",
-    "ExportReport",
-    "Exporter",
-    "Fusion",
     "InputTransform",
-    "Inputs",
-    "Kernel",
-    "KernelLayer",
     "Layer",
     "Need",
-    "NewInputs",
-    "PackedInput",
-    "PackedWeight",
-    "Positive",
     "Pruner",
-    "Range",
-    "RuntimeMode",
-    "Session",
-    "Splits",
     "State",
-    "UserError",
     "apply_input",
-    "arguments",
-    "atomic_path",
-    "call",
     "clip",
-    "compressed_weights",
-    "detach",
-    "difference",
     "fake_quantize",
-    "from_matrix",
-    "has_own_forward",
-    "input_grid",
-    "map_tensors",
     "per_column",
-    "read_text",
-    "refuse",
-    "register_kernel",
     "register_method",
-    "replace_tensors",
-    "require",
-    "reset",
     "round_to_fp16",
     "straight_through",
+    # Kernels
+    "Fusion",
+    "Kernel",
+    "KernelLayer",
+    "RuntimeMode",
+    "from_matrix",
+    "has_own_forward",
+    "register_kernel",
+    "to_matrix",
+    # Exporters
+    "ExportReport",
+    "Exporter",
+    "Session",
+    "allowed_output_error",
+    "compressed_weights",
+    "detach",
+    "output_error",
+    "reset",
+    # Data sources
+    "DataInfo",
+    "DataSource",
+    "NewInputs",
+    "Splits",
+    "read_text",
+    # Shared: packed weights and quantized inputs
+    "PackedInput",
+    "PackedWeight",
+    "input_grid",
+    # Shared: batches and nested tensors
+    "Inputs",
+    "arguments",
+    "call",
+    "leaves_and_structure",
+    "map_tensors",
+    "replace_tensors",
+    "tensor_paths",
+    "tensors",
+    # Shared: checked settings and errors
+    "Count",
+    "Positive",
+    "Range",
+    "UserError",
+    "refuse",
+    "require",
     "structure",
     "suggest",
-    "tensors",
-    "to_matrix",
-    "tolerance",
+    # Shared: files and the console
+    "FILE_ONLY",
+    "atomic_path",
     "track",
 ]

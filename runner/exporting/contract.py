@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from runner.compression.tensor.calls import Inputs
 
-# Returns the tensors of the model's outputs, in the order of `inputs.tensors`.
+# Runs a loaded file on one batch. It returns the outputs in the order of `tensors(outputs)`.
 Session = Callable[[Inputs], list[Tensor]]
 
 
@@ -21,7 +21,7 @@ class ExportReport:
         kernels: the operator that serves the module.
         unfused: why the module computes in float.
         notes: what else the user should hear, such as codes stored wider than their bits.
-        error: the relative difference from the torch model's outputs on the example.
+        error: the file's `output_error` against the torch model, on the example.
     """
 
     kernels: dict[str, str]
@@ -31,7 +31,14 @@ class ExportReport:
 
 
 class Exporter(ABC):
-    """One instance serves one run, so it may keep work that two exports of a model share."""
+    """Writes and loads one deployment format.
+
+    One instance serves one run, so it may keep work that two exports of a model share.
+
+    Attributes:
+        suffix: the file name's ending, such as `.onnx`.
+        backend: the name under which results list the file's runtime.
+    """
 
     suffix: str
     backend: str

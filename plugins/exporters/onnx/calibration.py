@@ -1,40 +1,47 @@
-"""What integer layers need to know about real activations, gathered in flat memory."""
+"""Measure real activations for the integer layers, in memory that does not grow with the data."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime as ort
 
 from runner.plugin_api import Inputs, track
 
 from .activations import Grid
 from .graph import Array, serialize
 from .lowering import StaticLayer
-from .runtime import feed, load
+from .runtime import input_arrays, load
 
+# The observed tensors of one call take about this much memory.
 _CHUNK_BYTES = 2**25
+# Saturation is estimated from about this many sums in each call.
 _SAMPLED_SUMS = 2**17
-# Saturation may add this share to the error energy that rounding the inputs causes anyway.
-_TOLERATED = 0.1
+# Saturation may add this share to the squared error that rounding the inputs causes anyway.
+_ALLOWED_ERROR_SHARE = 0.1
 
 
 class Observer(Protocol):
     def update(self, x: Array) -> None: ...
 
 
-class Range:
+class RangeObserver:
+    """Tracks the smallest and the largest value of a tensor. The range always includes zero."""
+
     def __init__(self) -> None:
-        self.low = self.high = 0.0
+        self.low = 0.0
+        self.high = 0.0
 
     def update(self, x: Array) -> None:
-        self.low, self.high = min(self.low, float(x.min())), max(self.high, float(x.max()))
+        self.low = min(self.low, float(x.min()))
+        self.high = max(self.high, float(x.max()))
 
     def grid(self) -> Grid:
         return Grid.spanning(self.low, self.high)
 
 
-class Saturation:
+class SaturationObserver:
     """Measures the error that int8 weights would cause on x86 without VNNI.
 
     There, the products of each two neighbouring input channels are added in 16 bits and clipped.
@@ -42,56 +49,90 @@ class Saturation:
     """
 
     def __init__(self, layer: StaticLayer) -> None:
-        self._grid, matrix = layer.grid, layer.weight.matrix
-        groups, width = layer.node.attributes.get_int("group", 1), layer.shape[1]
-        split = matrix.reshape(groups, len(matrix) // groups, width // 2, 2, -1)
+        matrix = layer.weight.matrix
+        groups = layer.node.attributes.get_int("group", 1)
+        group_channels = layer.shape[1]
+        # [groups, outputs of a group, pairs of a group, 2, kernel positions]
+        paired = matrix.reshape(groups, len(matrix) // groups, group_channels // 2, 2, -1)
+        by_pair = paired.transpose(0, 2, 3, 1, 4).copy()
         # [pairs of channels, 2, the weights that meet each channel]
-        self._weights = split.transpose(0, 2, 3, 1, 4).copy().reshape(groups * width // 2, 2, -1)
-        self._rounding = float(np.square(matrix, dtype=np.float32).sum()) / 12
-        self._error, self._pixels = 0.0, 0
+        self._weights = by_pair.reshape(groups * group_channels // 2, 2, -1)
+        self._grid = layer.grid
+        # Rounding an input to a whole code adds a variance of 1/12.
+        self._rounding_error_per_pixel = float(np.square(matrix, dtype=np.float32).sum()) / 12
+        self._saturation_error = 0.0
+        self._pixels = 0
 
     def update(self, x: Array) -> None:
+        scale = self._grid.scale
+        zero_point = self._grid.zero_point
+        # [rows, pairs of channels, 2, pixels]
         pairs = x.reshape(len(x), len(self._weights), 2, -1)
         self._pixels += pairs.shape[0] * pairs.shape[3]
-        scale, zero = self._grid.scale, self._grid.zero_point
+
         # Two codes can only saturate if they add up to more than 256.
-        hot = np.flatnonzero(pairs[:, :, 0] + pairs[:, :, 1] > (256 - 2 * zero) * scale)
-        if not len(hot):
+        pair_sums = pairs[:, :, 0] + pairs[:, :, 1]
+        at_risk = np.flatnonzero(pair_sums > (256 - 2 * zero_point) * scale)
+        if len(at_risk) == 0:
             return
-        count = min(len(hot), max(16, _SAMPLED_SUMS // self._weights.shape[2]))
-        chosen = hot[np.linspace(0, len(hot) - 1, count).astype(int)]
-        row, pair, pixel = np.unravel_index(chosen, pairs[:, :, 0].shape)
-        codes = (np.rint(pairs[row, pair, :, pixel] / scale) + zero).clip(0, 255)
+
+        sample_limit = max(16, _SAMPLED_SUMS // self._weights.shape[2])
+        sample_size = min(len(at_risk), sample_limit)
+        sample = at_risk[np.linspace(0, len(at_risk) - 1, sample_size).astype(int)]
+        row, pair, pixel = np.unravel_index(sample, pair_sums.shape)
+        codes = (np.rint(pairs[row, pair, :, pixel] / scale) + zero_point).clip(0, 255)
+
         sums = codes[:, :1] * self._weights[pair, 0] + codes[:, 1:] * self._weights[pair, 1]
         excess = sums - sums.clip(-(2**15), 2**15 - 1)
-        self._error += float(np.square(excess).sum()) * len(hot) / count
+        self._saturation_error += float(np.square(excess).sum()) * len(at_risk) / sample_size
 
     @property
-    def harmless(self) -> bool:
-        return self._error <= _TOLERATED * self._rounding * self._pixels
+    def is_harmless(self) -> bool:
+        allowed = _ALLOWED_ERROR_SHARE * self._rounding_error_per_pixel * self._pixels
+        return self._saturation_error <= allowed
 
 
 def observe(
     model: ir.Model, observers: Mapping[ir.Value, Sequence[Observer]], batches: Iterable[Inputs]
 ) -> None:
-    """Run the graph, a few rows at a time, and show each observer its tensor."""
-    graph, outputs = model.graph, list(model.graph.outputs)
-    extra = [value for value in observers if not value.is_graph_output()]
-    for value in extra:
-        value.dtype = ir.DataType.FLOAT
-    graph.outputs.extend(extra)
-    session = load(serialize(model), threads=1)
-    while len(graph.outputs) > len(outputs):
-        graph.outputs.pop()
-    names, step = [value.name for value in observers], 1
+    """Run the graph, a few rows at a time, and update each observer with its tensor."""
+    session = _load_with_outputs(model, observers)
+    names = [value.name for value in observers]
+    chunk_rows = 1
     for batch in track(batches, "Calibrating the ONNX graph"):
-        arrays, start = feed(session, batch), 0
-        while start < max(len(array) for array in arrays.values() if array.ndim):
-            chunk = {k: a[start : start + step] if a.ndim else a for k, a in arrays.items()}
+        arrays = input_arrays(session, batch)
+        start = 0
+        while start < _count_rows(arrays):
+            chunk = _slice_rows(arrays, start, start + chunk_rows)
             results = session.run(names, chunk)
-            for result, watching in zip(results, observers.values(), strict=True):
-                for observer in watching:
+            for result, its_observers in zip(results, observers.values(), strict=True):
+                for observer in its_observers:
                     observer.update(result)
-            rows = max(len(array) for array in chunk.values() if array.ndim)
+
+            rows = _count_rows(chunk)
             start += rows
-            step = max(1, _CHUNK_BYTES * rows // sum(result.nbytes for result in results))
+            result_bytes = sum(result.nbytes for result in results)
+            chunk_rows = max(1, _CHUNK_BYTES * rows // result_bytes)
+
+
+def _load_with_outputs(model: ir.Model, values: Iterable[ir.Value]) -> ort.InferenceSession:
+    """Load the model with `values` as further outputs. This declares them float32 in `model`."""
+    outputs = model.graph.outputs
+    added = [value for value in values if not value.is_graph_output()]
+    for value in added:
+        value.dtype = ir.DataType.FLOAT
+    outputs.extend(added)
+    session = load(serialize(model), threads=1)
+    for _ in added:
+        outputs.pop()
+    return session
+
+
+def _count_rows(arrays: Mapping[str, Array]) -> int:
+    return max(len(array) for array in arrays.values() if array.ndim)
+
+
+def _slice_rows(arrays: Mapping[str, Array], start: int, stop: int) -> dict[str, Array]:
+    """Take the same rows of each array. Scalars stay as they are."""
+    sliced = {name: array[start:stop] for name, array in arrays.items() if array.ndim}
+    return {**arrays, **sliced}

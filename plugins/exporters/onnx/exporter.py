@@ -1,4 +1,4 @@
-"""The steps of an export: trace, rewrite, write, check."""
+"""Export a model step by step: trace, rewrite, write, check."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
@@ -15,98 +16,128 @@ from runner.plugin_api import (
     Inputs,
     Session,
     UserError,
+    allowed_output_error,
     atomic_path,
     call,
     compressed_weights,
     detach,
-    difference,
     map_tensors,
+    output_error,
     reset,
     tensors,
-    tolerance,
 )
 
 from . import runtime
-from .graph import polish, serialize
-from .layers import Target
-from .report import describe
+from .graph import finalize, serialize
+from .layers import ExportedWeight
+from .report import build_report
 from .rewrite import rewrite
-from .trace import bind, input_names, output_names, signature, trace
+from .trace import bind_weights, input_names, output_names, trace, trace_key
 
 # A protocol buffer holds 2 GiB, and the calibration graph holds the weights as float32.
-_MOST_WEIGHTS = 500_000_000
+_MAX_PARAMETERS = 500_000_000
 
 
 class OnnxExporter(Exporter):
+    """Writes one ONNX file for onnxruntime. It keeps its last trace for the next export."""
+
     suffix = ".onnx"
     backend = "onnxruntime"
 
     def __init__(self) -> None:
-        self._traced: tuple[object, bytes] | None = None
+        self._trace_key: object = None
+        self._trace = b""
 
     def export(
         self, model: nn.Module, example: Inputs, calibration: Iterable[Inputs], path: Path
     ) -> ExportReport:
-        if (count := sum(p.numel() for p in model.parameters())) > _MOST_WEIGHTS:
-            raise UserError(
-                f"The model has {count:,} parameters, and one ONNX file is limited to "
-                f"{_MOST_WEIGHTS:,}. Deploy the packed file instead."
-            )
+        _check_size(model)
+
+        # 1. Work on copies, on the CPU.
         model = copy.deepcopy(model)
         reset(model)
         model.cpu().eval()
-        example = dict(example) if isinstance(example, Mapping) else example
+        if isinstance(example, Mapping):
+            example = dict(example)
         example = map_tensors(lambda x: x.detach().cpu(), example)
-        weights = list(compressed_weights(model))
-        outputs = _outputs(model, example)
+
+        # 2. Record what the file must compute, and take the compression off the model.
+        compressed = list(compressed_weights(model))
+        outputs = _run_model(model, example)
         expected = tensors(outputs)
         detach(model)
-        unrounded = tensors(_outputs(model, example)) if any(w.input for w in weights) else None
+        unrounded = None
+        if any(weight.input is not None for weight in compressed):
+            unrounded = tensors(_run_model(model, example))
 
+        # 3. Trace the float model.
         model.float()
         example = map_tensors(runtime.as_float32, example)
-        key = signature(model, example)
-        if self._traced is None or self._traced[0] != key:
-            self._traced = key, trace(model, example)
-        graph, values = bind(self._traced[1], model)
-        targets = [
-            Target(
+        onnx_model, initializers = self._float_graph(model, example)
+
+        # 4. Write the compression into the graph.
+        weights = []
+        for weight in compressed:
+            parameter = getattr(model.get_submodule(weight.name), weight.parameter)
+            exported = ExportedWeight(
                 module=weight.name,
                 packed=weight.packed,
                 input=weight.input,
-                value=values.get(id(getattr(model.get_submodule(weight.name), weight.parameter))),
+                initializer=initializers.get(id(parameter)),
             )
-            for weight in weights
-        ]
-        for value, name in zip(graph.graph.inputs, input_names(model, example), strict=True):
-            value.name = name
-        layers, notes = rewrite(graph, targets, chain([example], calibration))
-        polish(graph, output_names(outputs))
+            weights.append(exported)
+        layers, notes = rewrite(onnx_model, weights, chain([example], calibration))
+        finalize(onnx_model, output_names(outputs))
 
+        # 5. Write the file. It takes its name only if it agrees with the model.
         with atomic_path(path) as draft:
-            draft.write_bytes(serialize(graph))
-            session, operators = runtime.inspect(draft)
-            error = difference(runtime.run(session, example), expected)
-            rounds = any("MatMulNBits" in made for made in operators.values())
-            if error > (limit := tolerance(expected, unrounded, rounds)):
+            draft.write_bytes(serialize(onnx_model))
+            session, operators = runtime.load_and_list_operators(draft)
+            error = output_error(runtime.run(session, example), expected)
+            runtime_rounds = any("MatMulNBits" in op_types for op_types in operators.values())
+            limit = allowed_output_error(expected, unrounded, runtime_rounds)
+            if error > limit:
                 raise RuntimeError(
                     f"The ONNX file's outputs differ from the model's by {error:.2%} on the "
                     f"example, and rounding explains at most {limit:.2%}. Is the model's forward "
                     "random, or does it behave differently under torch.export?"
                 )
-        return describe(targets, layers, operators, notes, error)
+        return build_report(weights, layers, operators, notes, error)
 
     def open(self, path: Path, threads: int) -> Session:
         return partial(runtime.run, runtime.load(path, threads))
 
+    def _float_graph(
+        self, model: nn.Module, example: Inputs
+    ) -> tuple[ir.Model, dict[int, ir.Value]]:
+        """Trace the model, unless the last trace fits it, and return what `bind_weights` does."""
+        key = trace_key(model, example)
+        if key != self._trace_key:
+            self._trace = trace(model, example)
+            self._trace_key = key
+        onnx_model, initializers = bind_weights(self._trace, model)
+        for value, name in zip(onnx_model.graph.inputs, input_names(model, example), strict=True):
+            value.name = name
+        return onnx_model, initializers
+
+
+def _check_size(model: nn.Module) -> None:
+    count = sum(parameter.numel() for parameter in model.parameters())
+    if count > _MAX_PARAMETERS:
+        raise UserError(
+            f"The model has {count:,} parameters, and one ONNX file is limited to "
+            f"{_MAX_PARAMETERS:,}. Deploy the packed file instead."
+        )
+
 
 @torch.no_grad()
-def _outputs(model: nn.Module, example: Inputs) -> object:
-    # The fused encoder, which no trace takes, returns zeros at padded positions.
-    fused = torch.backends.mha.get_fastpath_enabled()
+def _run_model(model: nn.Module, example: Inputs) -> object:
+    """Run the model along the path that a trace takes."""
+    # torch's fused encoder, which no trace takes, returns zeros at padded positions.
+    fastpath_was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         # A forward may write into its inputs.
         return call(model, map_tensors(Tensor.clone, example))
     finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
+        torch.backends.mha.set_fastpath_enabled(fastpath_was_enabled)

@@ -1,11 +1,12 @@
-"""What onnxruntime made of each compressed module."""
+"""Report what onnxruntime made of each compressed module."""
 
 from collections.abc import Mapping, Sequence
 
 from runner.plugin_api import ExportReport
 
-from .layers import Layer, Target
-from .lowering import block_obstacle, integer_obstacle
+from .float_lowering import blockwise_unsupported_reason
+from .layers import ExportedWeight, GraphLayer
+from .lowering import integer_unsupported_reason
 
 _PACKED_KERNELS = {
     "QLinearConv",
@@ -18,45 +19,61 @@ _PACKED_KERNELS = {
 }
 
 
-def describe(
-    targets: Sequence[Target],
-    layers: Sequence[Layer],
+def build_report(
+    weights: Sequence[ExportedWeight],
+    layers: Sequence[GraphLayer],
     operators: Mapping[int, list[str]],
     notes: list[str],
     error: float,
 ) -> ExportReport:
-    """`operators` lists, by the index of a layer, what its nodes became in the optimized graph."""
-    kernels: dict[str, dict[str, None]] = {}
+    """Name each module's kernels, and say why a module computes in float.
+
+    Args:
+        operators: by the index of a layer, what its nodes became in the optimized graph.
+    """
+    kernels: dict[str, list[str]] = {}
     unfused: dict[str, str] = {}
-    for mark, layer in enumerate(layers):
-        made = operators.get(mark, [])
-        kernel = next((name for name in made if name in _PACKED_KERNELS), None)
-        if layer.node.op_type == "Gather" and "Gather" in made:
-            kernel = "Gather"
+    for index, layer in enumerate(layers):
+        kernel = _packed_kernel(layer, operators.get(index, []))
         if kernel is None:
-            unfused.setdefault(layer.module, _reason(layer))
-        kernels.setdefault(layer.module, {})[kernel or layer.node.op_type] = None
-    for target in targets:
-        if target.module not in kernels:
-            unfused[target.module] = (
-                "no packed operator fits how the model uses its weight"
-                if target.value is not None
-                else "the model's forward does not use it, so it is not in the file"
-            )
-    if any("MatMulNBits" in found for found in kernels.values()):
+            kernel = layer.node.op_type
+            unfused.setdefault(layer.module, _unfused_reason(layer))
+        module_kernels = kernels.setdefault(layer.module, [])
+        if kernel not in module_kernels:
+            module_kernels.append(kernel)
+
+    for weight in weights:
+        if weight.module in kernels:
+            continue
+        if weight.initializer is None:
+            unfused[weight.module] = "the model's forward does not use it, so it is not in the file"
+        else:
+            unfused[weight.module] = "no packed operator fits how the model uses its weight"
+
+    if any("MatMulNBits" in names for names in kernels.values()):
         notes = [*notes, "MatMulNBits rounds its inputs to 8 bits, in blocks."]
     return ExportReport(
-        kernels={name: "+".join(found) for name, found in kernels.items()},
+        kernels={module: "+".join(names) for module, names in kernels.items()},
         unfused=unfused,
         notes=notes,
         error=error,
     )
 
 
-def _reason(layer: Layer) -> str:
+def _packed_kernel(layer: GraphLayer, op_types: list[str]) -> str | None:
+    """Pick the layer's operator that reads packed weights, if there is one."""
+    if layer.node.op_type == "Gather" and "Gather" in op_types:
+        return "Gather"
+    for op_type in op_types:
+        if op_type in _PACKED_KERNELS:
+            return op_type
+    return None
+
+
+def _unfused_reason(layer: GraphLayer) -> str:
     if layer.node.op_type == "Gather":
         return "its table is decoded when the file loads"
-    reason = integer_obstacle(layer)
-    if reason and layer.node.op_type in ("MatMul", "Gemm") and layer.by_rows:
-        reason = block_obstacle(layer)
+    reason = integer_unsupported_reason(layer)
+    if reason is not None and layer.node.op_type in ("MatMul", "Gemm") and layer.rows_are_outputs:
+        reason = blockwise_unsupported_reason(layer)
     return reason or "onnxruntime did not fuse it"

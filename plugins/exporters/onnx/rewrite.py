@@ -1,4 +1,4 @@
-"""Writing compressed weights and quantized inputs into a float graph."""
+"""Write compressed weights and quantized inputs into a float graph."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,67 +7,92 @@ import onnx_ir as ir
 
 from runner.plugin_api import Inputs
 
-from .activations import Region
-from .calibration import Observer, Range, Saturation, observe
-from .graph import Builder, operand, tidy
-from .layers import Layer, Target, find_layers
-from .lowering import StaticLayer, dynamic_layer, float_layer, integer_obstacle, static_layer
+from .activations import IntegerRegion
+from .calibration import Observer, RangeObserver, SaturationObserver, observe
+from .float_lowering import lower_float
+from .graph import Builder, operand, sort_and_prune
+from .layers import ExportedWeight, GraphLayer, find_layers
+from .lowering import StaticLayer, integer_unsupported_reason, lower_dynamic, lower_static
+
+_MAX_LISTED_MODULES = 3
 
 
 def rewrite(
-    model: ir.Model, targets: Sequence[Target], batches: Iterable[Inputs]
-) -> tuple[list[Layer], list[str]]:
+    model: ir.Model, weights: Sequence[ExportedWeight], batches: Iterable[Inputs]
+) -> tuple[list[GraphLayer], list[str]]:
     """Change `model` in place, and return its layers and notes for the user.
 
-    The new nodes of each layer carry its index as their mark.
+    The new nodes of each layer carry its index in their names.
     """
     build = Builder(model.graph)
-    layers, weights = find_layers(build, targets)
-    static = []
-    for build.mark, layer in enumerate(layers):
-        if layer.input is None or integer_obstacle(layer):
-            float_layer(build, layer)
+    layers, stored_weights = find_layers(build, weights)
+
+    # 1. Give each layer the best operators that onnxruntime has for it.
+    static_layers = []
+    for index, layer in enumerate(layers):
+        build.layer_index = index
+        if layer.input is None or integer_unsupported_reason(layer) is not None:
+            lower_float(build, layer)
         elif layer.input.kind == "dynamic":
-            dynamic_layer(build, layer)
+            lower_dynamic(build, layer)
         else:
-            static.append(static_layer(build, layer))
-    build.mark = None
-    tidy(model)
-    for value, weight in weights.items():
-        if value.uses() or value.is_graph_output():
-            build.replace(value, weight.floats())
-    tidy(model)
+            static_layers.append(lower_static(build, layer))
+    build.layer_index = None
+    sort_and_prune(model)
+
+    # 2. Whatever still reads a float weight reads the decoded packed one instead.
+    for initializer, stored in stored_weights.items():
+        if initializer.uses() or initializer.is_graph_output():
+            build.replace(initializer, stored.floats())
+    sort_and_prune(model)
+
+    # 3. Calibrate the layers with static inputs, and make them integer.
     notes = []
-    if static and (unsigned := _finish_static(model, build, static, batches)):
-        names = ", ".join(unsigned[:3]) + (f" and {len(unsigned) - 3} more" if unsigned[3:] else "")
-        notes.append(f"Weights are uint8 in {names}: int8 could saturate on x86 without VNNI.")
-    tidy(model)
+    if static_layers:
+        uint8_modules = _quantize_static_layers(model, build, static_layers, batches)
+        if uint8_modules:
+            notes.append(_uint8_note(uint8_modules))
+    sort_and_prune(model)
     return layers, notes
 
 
-def _finish_static(
+def _quantize_static_layers(
     model: ir.Model, build: Builder, layers: list[StaticLayer], batches: Iterable[Inputs]
 ) -> list[str]:
-    """Returns the modules whose weights became uint8."""
-    region = Region(model.graph, {layer.node: layer.grid for layer in layers})
-    ranges = {value: Range() for value in region.unknown}
-    at_risk = [layer for layer in layers if layer.weight.can_saturate and not _depthwise(layer)]
+    """Calibrate, quantize weights and activations, and list the modules that got uint8 weights."""
+    region = IntegerRegion(model.graph, {layer.node: layer.grid for layer in layers})
+    ranges = {value: RangeObserver() for value in region.uncalibrated}
+    at_risk = [layer for layer in layers if _can_saturate(layer)]
     # An odd number of channels rules out the kernel that needs int8, so uint8 loses little there.
-    saturations = {layer: Saturation(layer) for layer in at_risk if layer.shape[1] % 2 == 0}
+    saturations = {layer: SaturationObserver(layer) for layer in at_risk if layer.shape[1] % 2 == 0}
+
     observers: dict[ir.Value, list[Observer]] = defaultdict(list)
-    for value, extent in ranges.items():
-        observers[value].append(extent)
+    for value, value_range in ranges.items():
+        observers[value].append(value_range)
     for layer, saturation in saturations.items():
         observers[operand(layer.node)].append(saturation)
     if observers:
         observe(model, observers, batches)
-    unsigned = [x for x in at_risk if x not in saturations or not saturations[x].harmless]
+
+    harmless = {layer for layer, saturation in saturations.items() if saturation.is_harmless}
+    unsigned = [layer for layer in at_risk if layer not in harmless]
     for layer in layers:
-        layer.finish(build, signed=layer not in unsigned)
-    region.place(build, {value: extent.grid() for value, extent in ranges.items()})
+        layer.quantize_weights(build, signed=layer not in unsigned)
+    grids = {value: value_range.grid() for value, value_range in ranges.items()}
+    region.insert_quantizers(build, grids)
     return list(dict.fromkeys(layer.weight.layer.module for layer in unsigned))
 
 
-def _depthwise(layer: StaticLayer) -> bool:
-    """onnxruntime's depthwise kernels add in 32 bits."""
-    return layer.shape[1] == 1 and layer.node.attributes.get_int("group", 1) == layer.shape[0] > 1
+def _can_saturate(layer: StaticLayer) -> bool:
+    outputs, group_channels = layer.shape[:2]
+    groups = layer.node.attributes.get_int("group", 1)
+    is_depthwise = group_channels == 1 and groups == outputs and groups > 1
+    # onnxruntime's depthwise kernels add in 32 bits.
+    return layer.weight.can_saturate and not is_depthwise
+
+
+def _uint8_note(modules: list[str]) -> str:
+    names = ", ".join(modules[:_MAX_LISTED_MODULES])
+    if len(modules) > _MAX_LISTED_MODULES:
+        names += f" and {len(modules) - _MAX_LISTED_MODULES} more"
+    return f"Weights are uint8 in {names}: int8 could saturate on x86 without VNNI."

@@ -1,4 +1,4 @@
-"""Running a file in onnxruntime, with the default settings that a user gets."""
+"""Run a file in onnxruntime, with the default settings that a user gets."""
 
 import tempfile
 from collections.abc import Mapping
@@ -11,20 +11,22 @@ from torch import Tensor
 
 from runner.plugin_api import Inputs, tensors
 
-from .graph import Array, marks
+from .graph import Array, layer_indices
 
 
 def load(
     model: bytes | Path, threads: int, options: ort.SessionOptions | None = None
 ) -> ort.InferenceSession:
-    options = options or ort.SessionOptions()
+    """Start a session on the CPU. The thread count and log level of `options` are overwritten."""
+    if options is None:
+        options = ort.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = 4  # Errors are raised as well.
+    options.log_severity_level = 4  # Fatal only: an error is raised, so it needs no log line.
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def inspect(path: Path) -> tuple[ort.InferenceSession, dict[int, list[str]]]:
-    """Load a file, and list by mark the operators that onnxruntime made of the marked nodes."""
+def load_and_list_operators(path: Path) -> tuple[ort.InferenceSession, dict[int, list[str]]]:
+    """Load a file, and list by layer index the operators that onnxruntime made of each layer."""
     operators: dict[int, list[str]] = {}
     with tempfile.TemporaryDirectory() as folder:
         options = ort.SessionOptions()
@@ -35,25 +37,30 @@ def inspect(path: Path) -> tuple[ort.InferenceSession, dict[int, list[str]]]:
         session = load(path, 1, options)
         graph = onnx.load(options.optimized_model_filepath, load_external_data=False).graph
     for node in graph.node:
-        for mark in marks(node.name):
-            operators.setdefault(mark, []).append(node.op_type)
+        for index in layer_indices(node.name):
+            operators.setdefault(index, []).append(node.op_type)
     return session, operators
 
 
 def as_float32(x: Tensor) -> Tensor:
-    return x.float() if x.is_floating_point() else x
+    """Convert floats to float32, and leave other tensors as they are."""
+    if x.is_floating_point():
+        return x.float()
+    return x
 
 
-def feed(session: ort.InferenceSession, inputs: Inputs) -> dict[str, Array]:
+def input_arrays(session: ort.InferenceSession, inputs: Inputs) -> dict[str, Array]:
+    """Match a batch to the session's inputs: by name if it has all the names, else in order."""
     names = [entry.name for entry in session.get_inputs()]
     if isinstance(inputs, Mapping):
-        by_name = all(name in inputs for name in names)
-        inputs = [inputs[name] for name in (names if by_name else inputs)]
-    return {
-        name: as_float32(x).numpy(force=True)
-        for name, x in zip(names, tensors(inputs), strict=True)
-    }
+        if all(name in inputs for name in names):
+            inputs = [inputs[name] for name in names]
+        else:
+            inputs = list(inputs.values())
+    arrays = [as_float32(x).numpy(force=True) for x in tensors(inputs)]
+    return dict(zip(names, arrays, strict=True))
 
 
 def run(session: ort.InferenceSession, inputs: Inputs) -> list[Tensor]:
-    return [torch.from_numpy(array) for array in session.run(None, feed(session, inputs))]
+    outputs = session.run(None, input_arrays(session, inputs))
+    return [torch.from_numpy(array) for array in outputs]

@@ -1,4 +1,4 @@
-"""One packed weight in the file: stored once at its own width, decoded by constant nodes.
+"""Store a packed weight once, at its own bit width, with constant nodes that decode it.
 
 onnxruntime runs such nodes when it loads the file, so they cost nothing per call.
 """
@@ -14,108 +14,102 @@ from torch import Tensor
 
 from runner.plugin_api import PackedWeight
 
-from .graph import Array, Builder, int64
-
-
-def store_bits(build: Builder, codes: Array, bits: int, name: str) -> ir.Value:
-    """A uint8 value equal to `codes`, which take `bits` each in the file."""
-    if bits == 8:
-        return build.constant(codes.astype(np.uint8), name)
-    # ONNX has no type for most widths, so codes are cut into planes of 4, 2 and 1 bits.
-    total, flat = None, codes.astype(np.uint8).ravel()
-    for width in (w for w in (4, 2, 1) if bits & w):
-        below = bits & (width - 1)
-        plane = _store_plane(build, (flat >> below) & (2**width - 1), width, name)
-        if below:
-            plane = build.op("BitShift", plane, np.uint8(below), direction="LEFT")
-        total = plane if total is None else build.op("BitwiseOr", total, plane)
-    assert total is not None
-    return build.reshape(total, *codes.shape)
-
-
-def _store_plane(build: Builder, codes: Array, width: int, name: str) -> ir.Value:
-    if width == 4:
-        return build.cast(build.constant(codes.astype(ml_dtypes.uint4), name), np.uint8)
-    shifts = np.arange(0, 8, width, dtype=np.uint8)[:, None]
-    parts = np.pad(codes, (0, -len(codes) % len(shifts))).reshape(len(shifts), -1)
-    packed = build.constant(np.bitwise_or.reduce(parts << shifts), name)
-    shifted = build.op("BitShift", packed, shifts, direction="RIGHT")
-    plane = build.reshape(build.op("BitwiseAnd", shifted, np.uint8(2**width - 1)), -1)
-    return build.op("Slice", plane, int64(0), int64(len(codes)))
+from .bits import store_bits
+from .graph import Array, Builder, Operand
 
 
 class StoredWeight:
-    """Offers a weight as `scale * (step - zero)`, on its [rows, columns] matrix.
+    """Offers a weight as `scale * (unscaled - zero_point)`, on its [rows, columns] matrix.
 
-    A step is a code or its entry in the table, and equals `zero` where the weight is pruned.
+    Whatever returns an `ir.Value` adds nodes and initializers to the graph.
 
     Attributes:
         shared: several nodes read the weight, so none of them may store it in its own layout.
+        is_affine: `unscaled` holds integer codes, not a palette's entries or plain floats.
+        grouped: a row has more than one scale or zero point.
     """
 
     def __init__(self, build: Builder, name: str, packed: PackedWeight, *, shared: bool) -> None:
-        self.build, self.name, self.packed, self.shared = build, name, packed, shared
+        self.build = build
+        self.name = name
+        self.packed = packed
+        self.shared = shared
         self.rows = packed.shape[packed.axis]
         self.columns = int(np.prod(packed.shape)) // self.rows
-        self.scale = np.ones((1, 1), np.float32) if packed.scale is None else _floats(packed.scale)
-        self.zero = np.zeros((1, 1), np.uint8)
+
+        self.scale: Array = np.ones((1, 1), np.float32)
+        if packed.scale is not None:
+            self.scale = _float_array(packed.scale)
+        self.zero_point: Array = np.zeros((1, 1), np.uint8)
         if packed.zero_point is not None and packed.table is None:
-            self.zero = packed.zero_point.cpu().numpy()
-        self.mask = None if packed.mask is None else packed.mask.cpu().numpy()
-        self.has_codes = packed.codes is not None and packed.table is None
-        self.grouped = self.scale.shape[1] > 1 or self.zero.shape[1] > 1
+            self.zero_point = packed.zero_point.cpu().numpy()
+        self.mask: Array | None = None
+        if packed.mask is not None:
+            self.mask = packed.mask.cpu().numpy()
+
+        self.is_affine = packed.codes is not None and packed.table is None
+        self.grouped = self.scale.shape[1] > 1 or self.zero_point.shape[1] > 1
+        self._group_size = packed.group_size or self.columns
 
     @property
     def sparse(self) -> bool:
         """Whether the file holds a bit mask and only the kept weights."""
         if self.mask is None or not self.mask.any():
             return False
-        bits = 32 if self.packed.codes is None else self.packed.bits
-        return self.packed.table is not None or bool(1 + self.mask.mean() * bits < 0.9 * bits)
+        if self.packed.table is not None:
+            return True
+        dense_bits = 32 if self.packed.codes is None else self.packed.bits
+        sparse_bits = 1 + self.mask.mean() * dense_bits
+        return bool(sparse_bits < 0.9 * dense_bits)
 
     @cached_property
-    def steps(self) -> Array:
+    def unscaled(self) -> Array:
+        """Each weight's code, palette entry or float; the zero point where it is pruned."""
         packed = self.packed
         if packed.codes is None:
             assert packed.values is not None
-            steps = _floats(packed.values)
+            unscaled = _float_array(packed.values)
+        elif packed.table is None:
+            unscaled = self._codes()
         else:
-            steps = packed.codes.cpu().numpy()
-            if packed.table is not None:
-                steps = _floats(packed.table).ravel()[steps + self._table_starts()]
+            entries = _float_array(packed.table).ravel()
+            unscaled = entries[self._codes() + self._table_starts()]
         if self.mask is None:
-            return steps
-        zero = self.zero[:, self._groups()] if self.zero.shape[1] > 1 else self.zero
-        return np.where(self.mask, steps, zero)
+            return unscaled
+
+        zero_point = self.zero_point
+        if zero_point.shape[1] > 1:
+            group_of_column = np.arange(self.columns) // self._group_size
+            zero_point = zero_point[:, group_of_column]
+        return np.where(self.mask, unscaled, zero_point)
 
     def floats(self) -> ir.Value:
-        """The float32 weight in the parameter's shape."""
-        shape, axis = self.packed.shape, self.packed.axis
-        moved = (shape[axis], *shape[:axis], *shape[axis + 1 :])
-        weight = self.build.reshape(self._decode(None), *moved)
+        """Decode the whole weight to float32, in the parameter's shape."""
+        shape = self.packed.shape
+        axis = self.packed.axis
+        rows_first = (shape[axis], *shape[:axis], *shape[axis + 1 :])
+        weight = self.build.reshape(self._decode(None), *rows_first)
+        if axis == 0:
+            return weight
         order = [*range(1, axis + 1), 0, *range(axis + 1, len(shape))]
-        return self.build.op("Transpose", weight, perm=order) if axis else weight
+        return self.build.op("Transpose", weight, perm=order)
 
     def lookup(self, indices: ir.Value) -> ir.Value:
-        """The float32 rows at `indices`. Only those are decoded, on each call."""
+        """Decode only the rows at `indices` to float32, on each call."""
         return self._decode(indices)
 
     def integers(self, offset: Array, dtype: Any, *, shape: tuple[int, ...] | None) -> ir.Value:
-        """`steps + offset` as `dtype`, in `shape` or else transposed."""
-        build, bits = self.build, self.packed.bits
-        if self.has_codes and not self.shared and not self.sparse and bits in (4, 8):
-            # A plain initializer in the reader's layout is what other runtimes expect too.
-            array = self.steps.astype(np.int16) + offset.astype(np.int16)
-            array = array.T if shape is None else array.reshape(shape)
-            if ir.DataType.from_numpy(np.dtype(dtype)).bitwidth == bits:
-                return build.constant(array.astype(dtype), self.name)
-            if bits == 4 and array.min() >= -8 and array.max() < 8:
-                return build.cast(build.constant(array.astype(ml_dtypes.int4), self.name), dtype)
-        value = self._steps
+        """Return `unscaled + offset` as `dtype`, in `shape`, or transposed if that is None."""
+        build = self.build
+        plain = self._plain_integers(offset, dtype, shape)
+        if plain is not None:
+            return plain
+        value = self._stored_unscaled
         if offset.any():
             value = build.op("Add", build.cast(value, np.float32), offset.astype(np.float32))
-        value = build.op("Transpose", value) if shape is None else build.reshape(value, *shape)
-        return build.cast(value, dtype)
+        if shape is None:
+            return build.cast(build.op("Transpose", value), dtype)
+        return build.cast(build.reshape(value, *shape), dtype)
 
     @cached_property
     def stored_scale(self) -> ir.Value:
@@ -123,70 +117,106 @@ class StoredWeight:
         return self._store_floats(self.scale, "scale")
 
     @cached_property
-    def stored_zero(self) -> ir.Value:
-        """uint8: [1, 1] if all zero points are the same, else shaped like `zero`."""
-        if not np.ptp(self.zero):
-            return self.build.constant(self.zero[:1, :1])
-        return store_bits(self.build, self.zero, self.packed.bits, f"{self.name}.zero_point")
+    def stored_zero_point(self) -> ir.Value:
+        """uint8: [1, 1] if all zero points are the same, else shaped like `zero_point`."""
+        if np.ptp(self.zero_point) == 0:
+            return self.build.constant(self.zero_point[:1, :1])
+        return store_bits(self.build, self.zero_point, self.packed.bits, f"{self.name}.zero_point")
+
+    def _plain_integers(
+        self, offset: Array, dtype: Any, shape: tuple[int, ...] | None
+    ) -> ir.Value | None:
+        """Store `integers` as one initializer in the reader's layout, if that costs no bits.
+
+        That is what other runtimes expect too.
+        """
+        bits = self.packed.bits
+        if not self.is_affine or self.shared or self.sparse or bits not in (4, 8):
+            return None
+        array = self.unscaled.astype(np.int16) + offset.astype(np.int16)
+        array = array.T if shape is None else array.reshape(shape)
+        if ir.DataType.from_numpy(np.dtype(dtype)).bitwidth == bits:
+            return self.build.constant(array.astype(dtype), self.name)
+        if bits == 4 and array.min() >= -8 and array.max() < 8:
+            narrow = self.build.constant(array.astype(ml_dtypes.int4), self.name)
+            return self.build.cast(narrow, dtype)
+        return None
 
     @cached_property
-    def _steps(self) -> ir.Value:
-        """uint8 if `has_codes`, else float32."""
-        build, packed = self.build, self.packed
+    def _stored_unscaled(self) -> ir.Value:
+        """`unscaled` in the graph: uint8 if `is_affine`, else float32."""
         if self.sparse:
-            return self._scatter()
-        if self.has_codes:
-            return store_bits(build, self.steps, packed.bits, self.name)
-        if packed.codes is None or self.mask is not None:
-            return self._store_floats(self.steps, "values")
-        return self._in_table(store_bits(build, packed.codes.cpu().numpy(), packed.bits, self.name))
+            return self._store_sparse()
+        if self.is_affine:
+            return self._store_codes(self.unscaled)
+        if self.packed.codes is None or self.mask is not None:
+            return self._store_floats(self.unscaled, "values")
+        return self._look_up_in_table(self._store_codes(self._codes()))
 
-    def _scatter(self) -> ir.Value:
-        build, packed = self.build, self.packed
+    def _store_sparse(self) -> ir.Value:
+        """Store the mask and the kept weights, and put each kept weight back in its place."""
         assert self.mask is not None
+        build = self.build
         mask = store_bits(build, self.mask, 1, f"{self.name}.mask")
-        counts = build.op("CumSum", build.cast(build.reshape(mask, -1), np.int32), np.int32(0))
+        flat_mask = build.cast(build.reshape(mask, -1), np.int32)
+        kept_so_far = build.op("CumSum", flat_mask, np.int32(0))
         # Before the first kept weight this is -1, which is a valid index too.
-        places = build.reshape(build.op("Sub", counts, np.int32(1)), self.rows, self.columns)
-        if packed.codes is None:
-            kept = self._store_floats(self.steps[self.mask], "values")
-        else:
-            kept = store_bits(build, packed.codes.cpu().numpy()[self.mask], packed.bits, self.name)
-        steps = build.op("Gather", kept, places)
-        if packed.table is not None:
-            steps = self._in_table(steps)
-        zero = self._zeros(None) if self.has_codes else np.float32(0)
-        return build.op("Where", build.cast(mask, bool), steps, zero)
+        flat_indices = build.op("Sub", kept_so_far, np.int32(1))
+        indices = build.reshape(flat_indices, self.rows, self.columns)
 
-    def _in_table(self, codes: ir.Value) -> ir.Value:
+        if self.packed.codes is None:
+            kept = self._store_floats(self.unscaled[self.mask], "values")
+        else:
+            kept = self._store_codes(self._codes()[self.mask])
+        unscaled = build.op("Gather", kept, indices)
+        if self.packed.table is not None:
+            unscaled = self._look_up_in_table(unscaled)
+
+        pruned_value: Operand = np.float32(0)
+        if self.is_affine:
+            pruned_value = self._broadcast_zero_point(None)
+        return build.op("Where", build.cast(mask, bool), unscaled, pruned_value)
+
+    def _look_up_in_table(self, codes: ir.Value) -> ir.Value:
+        """Store the palettes, and replace each code with its entry."""
         assert self.packed.table is not None
-        places = self.build.cast(codes, np.int32)
-        if (starts := self._table_starts()).any():
-            places = self.build.op("Add", places, starts)
-        table = self._store_floats(_floats(self.packed.table).ravel(), "table")
-        return self.build.op("Gather", table, places)
+        indices = self.build.cast(codes, np.int32)
+        starts = self._table_starts()
+        if starts.any():
+            indices = self.build.op("Add", indices, starts)
+        table = self._store_floats(_float_array(self.packed.table).ravel(), "table")
+        return self.build.op("Gather", table, indices)
 
     def _table_starts(self) -> Array:
+        """Find where each row's palette begins in the flattened table, as [rows, 1]."""
         assert self.packed.table is not None
-        tables = np.arange(self.rows, dtype=np.int32) // (self.packed.table_rows or self.rows)
-        return (tables * self.packed.table.shape[1])[:, None]
+        rows_per_palette = self.packed.table_rows or self.rows
+        palette_of_row = np.arange(self.rows, dtype=np.int32) // rows_per_palette
+        return (palette_of_row * self.packed.table.shape[1])[:, None]
 
     def _decode(self, indices: ir.Value | None) -> ir.Value:
+        """Compute the float32 matrix, or only its rows at `indices`."""
         build = self.build
-        weight = self._steps if indices is None else build.op("Gather", self._steps, indices)
-        if self.has_codes:
+        weight = self._stored_unscaled
+        if indices is not None:
+            weight = build.op("Gather", weight, indices)
+        if self.is_affine:
             weight = build.cast(weight, np.float32)
-        if self.zero.any():
-            weight = build.op("Sub", weight, build.cast(self._zeros(indices), np.float32))
-        if self.packed.scale is None:
-            return weight
-        return build.op("Mul", weight, self._spread(self.stored_scale, self.scale.shape, indices))
+        if self.zero_point.any():
+            zero_point = build.cast(self._broadcast_zero_point(indices), np.float32)
+            weight = build.op("Sub", weight, zero_point)
+        if self.packed.scale is not None:
+            scale = self._broadcast(self.stored_scale, self.scale.shape, indices)
+            weight = build.op("Mul", weight, scale)
+        return weight
 
-    def _zeros(self, indices: ir.Value | None) -> ir.Value:
-        shape = self.zero.shape if np.ptp(self.zero) else (1, 1)
-        return self._spread(self.stored_zero, shape, indices)
+    def _broadcast_zero_point(self, indices: ir.Value | None) -> ir.Value:
+        shape = self.zero_point.shape
+        if np.ptp(self.zero_point) == 0:
+            shape = (1, 1)
+        return self._broadcast(self.stored_zero_point, shape, indices)
 
-    def _spread(
+    def _broadcast(
         self, value: ir.Value, shape: tuple[int, ...], indices: ir.Value | None
     ) -> ir.Value:
         """Make one number per group broadcast against the matrix, or its rows at `indices`."""
@@ -198,23 +228,26 @@ class StoredWeight:
         if shape[1] == 1:
             return value
         columns = build.op("Range", np.int32(0), np.int32(self.columns), np.int32(1))
-        groups = build.op("Div", columns, np.int32(self.packed.group_size or self.columns))
-        return build.op("Gather", value, groups, axis=-1)
+        group_of_column = build.op("Div", columns, np.int32(self._group_size))
+        return build.op("Gather", value, group_of_column, axis=-1)
 
-    def _groups(self) -> Array:
-        return np.arange(self.columns) // (self.packed.group_size or self.columns)
+    def _codes(self) -> Array:
+        assert self.packed.codes is not None
+        return self.packed.codes.cpu().numpy()
 
-    def _store_floats(self, array: Array, kind: str) -> ir.Value:
-        """float32, stored in the narrowest type that loses nothing."""
-        name = f"{self.name}.{kind}"
+    def _store_codes(self, codes: Array) -> ir.Value:
+        return store_bits(self.build, codes, self.packed.bits, self.name)
+
+    def _store_floats(self, array: Array, suffix: str) -> ir.Value:
+        """Store `array` in the narrowest type that loses nothing, and return it as float32."""
+        name = f"{self.name}.{suffix}"
         with np.errstate(all="ignore"):
             for dtype in (np.int8, np.float16, ml_dtypes.bfloat16):
-                if np.array_equal(array.astype(dtype).astype(np.float32), array):
-                    return self.build.cast(
-                        self.build.constant(array.astype(dtype), name), np.float32
-                    )
+                narrow = array.astype(dtype)
+                if np.array_equal(narrow.astype(np.float32), array):
+                    return self.build.cast(self.build.constant(narrow, name), np.float32)
         return self.build.constant(array, name)
 
 
-def _floats(tensor: Tensor) -> Array:
+def _float_array(tensor: Tensor) -> Array:
     return tensor.detach().to("cpu", torch.float32).numpy()

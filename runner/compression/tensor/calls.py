@@ -48,3 +48,14 @@ def main_output(outputs: Any) -> Tensor:
     raise UserError(
         f"The model returned {type(outputs).__name__}. Return a tensor, or a tuple or dict of them."
     )
+
+
+def leaves_and_structure(tree: Any) -> tuple[list[Any], object]:
+    """Split nested containers into their leaves, tensors or not, and a structure to compare."""
+    return pytree.tree_flatten(tree)
+
+
+def tensor_paths(tree: Any) -> list[str]:
+    """Spell out where each tensor is, as in `[0]['logits']`, in the order of `tensors`."""
+    leaves, _ = pytree.tree_flatten_with_path(tree)
+    return [pytree.keystr(path) for path, leaf in leaves if isinstance(leaf, Tensor)]

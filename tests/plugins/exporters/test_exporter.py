@@ -14,7 +14,7 @@ from torch import nn
 
 from runner.compression.attached.weights import compressed_weights
 from runner.errors import UserError
-from runner.exporting.check import difference
+from runner.exporting.check import output_error
 from runner_plugins.exporters.onnx import OnnxExporter, exporter, lowering
 from tests.plugins.exporters.networks import Mixed, Residual, build, distance
 
@@ -71,12 +71,12 @@ def test_a_trace_is_reused_only_for_the_same_structure(path, monkeypatch):
 
 def test_a_wrong_file_is_refused_and_the_old_one_kept(export, path, monkeypatch):
     export(Residual)
-    before, finish = path.read_bytes(), lowering.StaticLayer.finish
+    before, original = path.read_bytes(), lowering.StaticLayer.quantize_weights
 
     def wrong_scales(layer, *args, **kwargs):
-        finish(attrs.evolve(layer, scale=layer.scale * 1.03), *args, **kwargs)
+        original(attrs.evolve(layer, scale=layer.scale * 1.03), *args, **kwargs)
 
-    monkeypatch.setattr(lowering.StaticLayer, "finish", wrong_scales)
+    monkeypatch.setattr(lowering.StaticLayer, "quantize_weights", wrong_scales)
     with pytest.raises(RuntimeError, match="differ from the model's by"):
         export(Residual, INT8)
     assert list(path.parent.iterdir()) == [path]
@@ -85,8 +85,8 @@ def test_a_wrong_file_is_refused_and_the_old_one_kept(export, path, monkeypatch)
 
 def test_nan_and_other_shapes_never_agree_but_equal_infinities_do():
     x = torch.tensor([3.0, 4.0, -torch.inf])
-    assert difference([x + torch.tensor([0.5, 0, 0])], [x]) == pytest.approx(0.1)
-    assert difference([x, x * torch.nan], [x, x]) == difference([x[:2]], [x]) == torch.inf
+    assert output_error([x + torch.tensor([0.5, 0, 0])], [x]) == pytest.approx(0.1)
+    assert output_error([x, x * torch.nan], [x, x]) == output_error([x[:2]], [x]) == torch.inf
 
 
 class Branching(nn.Linear):
@@ -140,7 +140,7 @@ def test_separate_processes_write_the_same_bytes(tmp_path):
     script = f"""
 import pathlib, sys
 from runner_plugins.exporters.onnx import OnnxExporter
-from tests.exporters.networks import Mixed, build
+from tests.plugins.exporters.networks import Mixed, build
 model, batches = build(Mixed, {INT8}, module_name_configs=dict(unused=None))
 OnnxExporter().export(model, batches[0], batches, pathlib.Path(sys.argv[1]))
 """

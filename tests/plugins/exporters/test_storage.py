@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.compression.tensor.packed import PackedWeight
-from runner_plugins.exporters.onnx.graph import Builder, serialize, tidy
+from runner_plugins.exporters.onnx.graph import Builder, serialize, sort_and_prune
 from runner_plugins.exporters.onnx.storage import StoredWeight
 
 
@@ -46,7 +46,7 @@ def written(packed, read):
     build = Builder(model.graph)
     model.graph.outputs.append(read(StoredWeight(build, "w", packed, shared=False)))
     model.graph.outputs[0].dtype = ir.DataType.FLOAT
-    tidy(model)
+    sort_and_prune(model)
     return serialize(model)
 
 
