@@ -1,4 +1,4 @@
-"""Plain progress lines, for logs and for consoles that are not terminals."""
+"""Print plain progress lines, for logs and for consoles that are not terminals."""
 
 import logging
 import math
@@ -17,20 +17,29 @@ log = logging.getLogger(__name__)
 
 
 @attrs.define
-class _Window:
-    """Sums since the last line, and a clock for the work that this process has done.
+class _Meter:
+    """Sums metrics since the last line, and times the work that this process has done.
 
-    The sums stay on their device until a line is printed.
+    Attributes:
+        sums: they stay on their device until a line is printed.
+        timed_steps: the batches or optimizer steps since `started`, which give the rate.
+        position: the batch or optimizer step that was reached.
+        printed_position: the position of the last line.
     """
 
     sums: dict[str, Any] = attrs.field(factory=dict)
     counts: dict[str, int] = attrs.field(factory=dict)
     started: float = attrs.field(factory=lambda: time.perf_counter())
-    ticks: int = 0
+    timed_steps: int = 0
     position: int = 0
-    printed: int = 0
+    printed_position: int = 0
+
+    @property
+    def has_unprinted_steps(self) -> bool:
+        return self.position != self.printed_position
 
     def add(self, metrics: Mapping[str, Any], weight: int = 1) -> None:
+        """Add the metrics that are single numbers to the sums, and skip the others."""
         for name, value in metrics.items():
             if isinstance(value, Tensor) and value.numel() == 1:
                 value = value.detach().float().reshape(())
@@ -39,16 +48,27 @@ class _Window:
             self.sums[name] = self.sums.get(name, 0.0) + value * weight
             self.counts[name] = self.counts.get(name, 0) + weight
 
-    def line(self, label: str, total: float) -> tuple[str, dict[str, float]]:
+    def take_means(self) -> dict[str, float]:
+        """Return the means since the last line, clear the sums, and count this line as printed."""
         means = {name: float(value) / self.counts[name] for name, value in self.sums.items()}
-        self.sums, self.counts, self.printed = {}, {}, self.position
-        rate = self.ticks / max(time.perf_counter() - self.started, 1e-9)
-        parts = [f"{label}: {self.position}"]
+        self.sums = {}
+        self.counts = {}
+        self.printed_position = self.position
+        return means
+
+    def format_line(self, label: str, total: float, means: Mapping[str, float]) -> str:
+        """Write the position, the time left if `total` is known, the rate and the means."""
+        elapsed = max(time.perf_counter() - self.started, 1e-9)
+        rate = self.timed_steps / elapsed
         if 0 <= total < math.inf:
-            left = timedelta(seconds=round(max(total - self.position, 0) / rate))
-            parts = [f"{parts[0]}/{int(total)}", f"ETA: {left}"]
-        parts += [f"{rate:.1f}it/s", *(f"{name}: {mean:.4f}" for name, mean in means.items())]
-        return ", ".join(parts), means
+            steps_left = max(total - self.position, 0)
+            time_left = timedelta(seconds=round(steps_left / rate))
+            parts = [f"{label}: {self.position}/{int(total)}", f"ETA: {time_left}"]
+        else:
+            parts = [f"{label}: {self.position}"]
+        parts.append(f"{rate:.1f}it/s")
+        parts.extend(f"{name}: {mean:.4f}" for name, mean in means.items())
+        return ", ".join(parts)
 
 
 class LoggingCallback(Callback):
@@ -62,10 +82,13 @@ class LoggingCallback(Callback):
     """
 
     def __init__(self, refresh_rate: int = 50, epoch_based: bool = True) -> None:
-        self._every: int = structure(refresh_rate, Positive, "callbacks.logging.refresh_rate")
+        self._refresh_rate: int = structure(
+            refresh_rate, Positive, "callbacks.logging.refresh_rate"
+        )
         self._epoch_based = structure(epoch_based, bool, "callbacks.logging.epoch_based")
-        self._train, self._evaluation = _Window(), _Window()
-        self._loader: int | None = None
+        self._train = _Meter()
+        self._evaluation = _Meter()
+        self._dataloader_idx: int | None = None
         self._paused_at = 0.0
 
     def state_dict(self) -> dict[str, Any]:
@@ -73,57 +96,70 @@ class LoggingCallback(Callback):
         return {"sums": sums, "counts": dict(self._train.counts)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._train.sums, self._train.counts = dict(state_dict["sums"]), dict(state_dict["counts"])
+        self._train.sums = dict(state_dict["sums"])
+        self._train.counts = dict(state_dict["counts"])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._restart(0 if self._epoch_based else trainer.global_step)
+        if self._epoch_based:
+            self._restart_clock(0)
+        else:
+            self._restart_clock(trainer.global_step)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._epoch_based:
-            self._restart(0)
+            self._restart_clock(0)
 
-    def _restart(self, position: int) -> None:
+    def _restart_clock(self, position: int) -> None:
+        """Count and time from `position`. The sums stay, since a checkpoint may have set them."""
         old = self._train
-        self._train = _Window(old.sums, old.counts, position=position, printed=position)
+        self._train = _Meter(old.sums, old.counts, position=position, printed_position=position)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        metrics = _metrics(trainer, outputs)
+        metrics = _step_metrics(trainer, outputs)
         if pl_module.automatic_optimization and isinstance(outputs, Mapping) and "loss" in outputs:
             # Lightning hands over the loss divided for accumulation.
             metrics["loss"] = outputs["loss"] * trainer.accumulate_grad_batches
-        window = self._train
-        window.add(metrics)
-        position = batch_idx + 1 if self._epoch_based else trainer.global_step
-        if position == window.position:
+        meter = self._train
+        meter.add(metrics)
+
+        if self._epoch_based:
+            position = batch_idx + 1
+            previous = batch_idx
+        else:
+            position = trainer.global_step
+            previous = meter.position
+        if position == meter.position:  # Gradients are accumulating, and no step was taken.
             return
-        window.ticks += 1 if self._epoch_based else position - window.position
-        due = (
-            position // self._every
-            > (position - 1 if self._epoch_based else window.position) // self._every
-        )
-        window.position = position
-        if due or trainer.is_last_batch or trainer.global_step == trainer.max_steps:
+        meter.timed_steps += position - previous
+        meter.position = position
+
+        line_is_due = position // self._refresh_rate > previous // self._refresh_rate
+        if line_is_due or trainer.is_last_batch or trainer.global_step == trainer.max_steps:
             self._print_training(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._train.position != self._train.printed:
+        if self._train.has_unprinted_steps:
             self._print_training(trainer)
 
     def _print_training(self, trainer: Trainer) -> None:
+        """Print a line, and send its means to the trainer's loggers."""
         if self._epoch_based:
-            label, total = f"Epoch {trainer.current_epoch + 1}", trainer.num_training_batches
+            label = f"Epoch {trainer.current_epoch + 1}"
+            total = trainer.num_training_batches
         else:
-            label, total = "Iter", _last_step(trainer)
-        line, means = self._train.line(label, total)
-        _show(trainer, line)
+            label = "Iter"
+            total = _last_step(trainer)
+        means = self._train.take_means()
+        _print_line(trainer, self._train.format_line(label, total, means))
         if trainer.is_global_zero:
             for logger in trainer.loggers:
                 logger.log_metrics(means, step=trainer.global_step)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._loader, self._paused_at = None, time.perf_counter()
+        self._dataloader_idx = None
+        self._paused_at = time.perf_counter()
 
     def on_validation_batch_start(
         self,
@@ -133,9 +169,10 @@ class LoggingCallback(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if dataloader_idx != self._loader:
+        if dataloader_idx != self._dataloader_idx:
             self._print_evaluation(trainer)
-            self._loader, self._evaluation = dataloader_idx, _Window()
+            self._dataloader_idx = dataloader_idx
+            self._evaluation = _Meter()
 
     def on_validation_batch_end(
         self,
@@ -146,17 +183,18 @@ class LoggingCallback(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        window = self._evaluation
+        meter = self._evaluation
         # By samples, so that a short last batch does not pull the line away from the real score.
-        samples = next((len(tensor) for tensor in tensors(batch) if tensor.ndim), 1)
-        window.add(_metrics(trainer, outputs), max(samples, 1))
-        window.ticks = window.position = batch_idx + 1
-        if window.position % self._every == 0:
+        meter.add(_step_metrics(trainer, outputs), weight=_batch_size(batch))
+        meter.position = batch_idx + 1
+        meter.timed_steps = meter.position
+        if meter.position % self._refresh_rate == 0:
             self._print_evaluation(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._print_evaluation(trainer)
-        self._loader = None
+        self._dataloader_idx = None
+        # Time spent on evaluation does not count against the training rate.
         self._train.started += time.perf_counter() - self._paused_at
 
     on_test_start = on_validation_start
@@ -165,41 +203,69 @@ class LoggingCallback(Callback):
     on_test_end = on_validation_end
 
     def _print_evaluation(self, trainer: Trainer) -> None:
-        window = self._evaluation
-        if self._loader is None or window.position == window.printed or trainer.sanity_checking:
+        meter = self._evaluation
+        if self._dataloader_idx is None or not meter.has_unprinted_steps or trainer.sanity_checking:
             return
-        totals = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
-        label = "Testing" if trainer.testing else "Validating"
-        _show(trainer, window.line(label, totals[self._loader])[0])
+        if trainer.testing:
+            label = "Testing"
+            total = trainer.num_test_batches[self._dataloader_idx]
+        else:
+            label = "Validating"
+            total = trainer.num_val_batches[self._dataloader_idx]
+        means = meter.take_means()
+        _print_line(trainer, meter.format_line(label, total, means))
 
 
-def _metrics(trainer: Trainer, outputs: Any) -> dict[str, Any]:
-    """What the step returned, and what it gave to `self.log` for this step."""
+def _batch_size(batch: Any) -> int:
+    """Count the rows of the first tensor that has any axis. The result is at least 1."""
+    for tensor in tensors(batch):
+        if tensor.ndim > 0:
+            return max(len(tensor), 1)
+    return 1
+
+
+def _step_metrics(trainer: Trainer, outputs: Any) -> dict[str, Any]:
+    """Collect what the step gave to `self.log` for this step, and what it returned."""
+    metrics: dict[str, Any] = {}
     results = trainer._results
-    logged = {
-        result.meta.name: result._forward_cache
-        for result in (results.values() if results else ())
-        if result.meta.on_step and not result.has_reset
-    }
-    return {**logged, **(outputs if isinstance(outputs, Mapping) else {"loss": outputs})}
+    if results:
+        for result in results.values():
+            if result.meta.on_step and not result.has_reset:
+                metrics[result.meta.name] = result._forward_cache
+    if isinstance(outputs, Mapping):
+        metrics.update(outputs)
+    else:
+        metrics["loss"] = outputs
+    return metrics
 
 
 def _last_step(trainer: Trainer) -> float:
-    """The step at which this fit ends, also if it began at a later one than zero."""
-    last: float = math.inf if trainer.max_steps == -1 else trainer.max_steps
-    if trainer.max_epochs in (None, -1) or trainer.num_training_batches == math.inf:
-        return last
-    per_step, batches = trainer.accumulate_grad_batches, trainer.num_training_batches
-    epochs_left = (trainer.max_epochs or 0) - trainer.current_epoch - 1
-    left = math.ceil((batches - trainer.fit_loop.batch_idx - 1) / per_step)
-    return min(last, trainer.global_step + left + epochs_left * math.ceil(batches / per_step))
+    """Compute the step at which this fit ends, also if it began at a later one than zero."""
+    step_limit: float = trainer.max_steps
+    if step_limit == -1:
+        step_limit = math.inf
+    batches = trainer.num_training_batches
+    if trainer.max_epochs is None or trainer.max_epochs == -1 or batches == math.inf:
+        return step_limit
+
+    batches_per_step = trainer.accumulate_grad_batches
+    batches_left_in_epoch = batches - trainer.fit_loop.batch_idx - 1
+    steps_left_in_epoch = math.ceil(batches_left_in_epoch / batches_per_step)
+    later_epochs = trainer.max_epochs - trainer.current_epoch - 1
+    steps_per_epoch = math.ceil(batches / batches_per_step)
+    steps_left = steps_left_in_epoch + later_epochs * steps_per_epoch
+    return min(step_limit, trainer.global_step + steps_left)
 
 
-def _show(trainer: Trainer, line: str) -> None:
+def _print_line(trainer: Trainer, line: str) -> None:
+    """Log the line on rank zero, or print it if logging is off.
+
+    While a progress bar is on, the line goes to the log file only.
+    """
     if not trainer.is_global_zero:
         return
-    bar_shows = getattr(trainer.progress_bar_callback, "is_enabled", False)
+    bar_is_on = getattr(trainer.progress_bar_callback, "is_enabled", False)
     if log.isEnabledFor(logging.INFO) and log.hasHandlers():
-        log.info(line, extra=FILE_ONLY if bar_shows else None)
-    elif not bar_shows:
+        log.info(line, extra=FILE_ONLY if bar_is_on else None)
+    elif not bar_is_on:
         print(line)

@@ -10,7 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 
 class TerminalBar(ProgressBar):
-    """Shows only on a terminal. It redraws four times a second, and leaves a line an epoch."""
+    """Shows only on a terminal. It redraws four times a second, and prints one line an epoch."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,9 +29,8 @@ class TerminalBar(ProgressBar):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._show(
-            f"Epoch {trainer.current_epoch + 1}", batch_idx + 1, trainer.num_training_batches
-        )
+        label = f"Epoch {trainer.current_epoch + 1}"
+        self._show(label, batch_idx + 1, trainer.num_training_batches)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
@@ -48,10 +47,10 @@ class TerminalBar(ProgressBar):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        totals = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
-        if not trainer.sanity_checking:
-            label = "Testing" if trainer.testing else "Validating"
-            self._show(label, batch_idx + 1, totals[dataloader_idx])
+        if trainer.testing:
+            self._show("Testing", batch_idx + 1, trainer.num_test_batches[dataloader_idx])
+        elif not trainer.sanity_checking:
+            self._show("Validating", batch_idx + 1, trainer.num_val_batches[dataloader_idx])
 
     on_test_batch_end = on_validation_batch_end
 
@@ -62,6 +61,7 @@ class TerminalBar(ProgressBar):
         self._close()
 
     def _show(self, label: str, done: int, total: float) -> None:
+        """Move the bar to `done`. Start it first if needed, and reset it if the label is new."""
         if not self.is_enabled:
             return
         if self._bar is None:

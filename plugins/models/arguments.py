@@ -1,30 +1,34 @@
-"""Checks of the arguments that the built-in models share."""
+"""Check the arguments that the built-in models share."""
 
 from collections.abc import Sequence
 
 from runner.plugin_api import Positive, UserError, structure
 
 
-def size(value: int, key: str) -> int:
+def positive_int(value: int, key: str) -> int:
+    """Return the value of `model.<key>`, or raise a UserError that names the key."""
     return structure(value, Positive, f"model.{key}")
 
 
-def sizes(values: Sequence[int], key: str) -> tuple[int, ...]:
+def positive_ints(values: Sequence[int], key: str) -> tuple[int, ...]:
+    """Return the list `model.<key>` as a tuple, or raise a UserError that names the key."""
     # An OmegaConf list is a Sequence but not a list.
-    listed = isinstance(values, Sequence) and not isinstance(values, str)
-    return structure(list(values) if listed else values, tuple[Positive, ...], f"model.{key}")
+    if isinstance(values, Sequence) and not isinstance(values, str):
+        values = list(values)
+    return structure(values, tuple[Positive, ...], f"model.{key}")
 
 
 def image_shape(input_shape: Sequence[int], model: str) -> tuple[int, int, int]:
-    """Channels, height and width. A sample of two axes is a grey image."""
-    shape = sizes(input_shape, "input_shape")
+    """Return channels, height and width. A sample of two axes is a grey image."""
+    shape = positive_ints(input_shape, "input_shape")
     if len(shape) not in (2, 3):
         raise UserError(
             f"model={model} takes images of shape [channels, height, width], but a sample of this "
             f"data has shape {list(shape)}. Use model=mlp for tables, or a model of your own."
         )
     channels, height, width = (1, *shape)[-3:]
-    if width <= 4 < min(channels, height):
+    looks_channels_last = width <= 4 < min(channels, height)
+    if looks_channels_last:
         raise UserError(
             f"model={model} takes images of shape [channels, height, width], but a sample of this "
             f"data has shape {list(shape)}, with the channels last. "

@@ -1,4 +1,4 @@
-"""Loading from the Hugging Face hub or a folder: quietly, and never with the repository's code."""
+"""Load from the Hugging Face hub or a folder: quietly, and never with the repository's code."""
 
 import logging
 from collections.abc import Iterator
@@ -10,45 +10,56 @@ from runner.plugin_api import UserError, require
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    verbosity = require("transformers.utils.logging", "hf")
-    level, bars = verbosity.get_verbosity(), verbosity.is_progress_bar_enabled()
+def _silence_transformers() -> Iterator[None]:
+    """Turn off the warnings, progress bars and request logs of transformers for one block."""
+    hf_logging = require("transformers.utils.logging", "hf")
+    verbosity = hf_logging.get_verbosity()
+    bars_were_enabled = hf_logging.is_progress_bar_enabled()
     # The hub's HTTP client logs every request at INFO.
-    clients = {log: log.level for log in map(logging.getLogger, ("httpx", "httpx2"))}
-    for log in clients:
-        log.setLevel(logging.WARNING)
-    verbosity.set_verbosity_error()
-    verbosity.disable_progress_bar()
+    http_loggers = [logging.getLogger(name) for name in ("httpx", "httpx2")]
+    http_levels = {logger: logger.level for logger in http_loggers}
+
+    for logger in http_loggers:
+        logger.setLevel(logging.WARNING)
+    hf_logging.set_verbosity_error()
+    hf_logging.disable_progress_bar()
     try:
         yield
     finally:
-        for log, before in clients.items():
-            log.setLevel(before)
-        verbosity.set_verbosity(level)
-        if bars:
-            verbosity.enable_progress_bar()
+        for logger, level in http_levels.items():
+            logger.setLevel(level)
+        hf_logging.set_verbosity(verbosity)
+        if bars_were_enabled:
+            hf_logging.enable_progress_bar()
 
 
 def from_pretrained(auto_class: str, name: str, key: str, **options: Any) -> Any:
-    """`transformers.<auto_class>.from_pretrained(name)`, where `name` is the value of `key`."""
+    """Call `transformers.<auto_class>.from_pretrained(name)`, which may download files.
+
+    `key` is the config key that holds `name`. Any failure becomes a UserError that names it.
+    """
     loader = getattr(require("transformers", "hf"), auto_class)
     if not isinstance(name, str) or not name:
         raise UserError(f"{key}: give a Hugging Face model's name, or its folder.")
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise UserError(f"{key}={name}: is not a folder. Give the one that holds config.json.")
     try:
-        with _quiet():
+        with _silence_transformers():
             return loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the hub, JSON, tokenizer and weight readers each have their own
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
-        default = " The default is model.name; null turns it off." if key != "model.name" else ""
+        message = str(error).strip() or type(error).__name__
+        cause = message.splitlines()[0][:300]
+        hint = ""
+        if key != "model.name":
+            hint = " The default is model.name; null turns it off."
         raise UserError(
             f"{key}={name}: {auto_class} can't load it. {cause}\nGive a hub name or a folder with "
-            f"a model of this kind. Models that bring their own code are not loaded.{default}"
+            f"a model of this kind. Models that bring their own code are not loaded.{hint}"
         ) from error
 
 
 def load_tokenizer(name: str) -> Any:
+    """Load the tokenizer that `data.pretrained` names, and refuse one without a vocabulary."""
     tokenizer = from_pretrained("AutoTokenizer", name, "data.pretrained")
     # From a folder without its files, transformers builds a tokenizer that knows no word.
     if len(tokenizer) <= len(tokenizer.all_special_ids):

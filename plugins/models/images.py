@@ -12,26 +12,38 @@ _LARGEST_SIDE = 4
 
 
 def image_batch(x: Tensor, training: bool) -> Tensor:
-    """[batch, channels, height, width], from that or from [batch, height, width]."""
+    """Return floats of [batch, channels, height, width], also for [batch, height, width]."""
     if not x.is_floating_point():
         x = x.float()
     if x.dim() == 3:
         x = x.unsqueeze(1)
     # Pooling and batch norm train far faster on channels-last maps. Only the input is converted,
     # which leaves the weights contiguous and an exported graph free of copies.
-    return x.to(memory_format=torch.channels_last) if training else x
+    if training:
+        x = x.to(memory_format=torch.channels_last)
+    return x
 
 
 def plan_pooling(height: int, width: int, depth: int) -> tuple[list[int], tuple[int, int], int]:
-    """The pooling window after each convolution, a last averaging window, and the pixels left."""
+    """Choose the pooling for `depth` convolutions.
+
+    Returns:
+        The max-pooling window after each convolution (1 for none), the window of a last average,
+        and the number of pixels that are left.
+    """
     if not depth:
         raise UserError(
             "model.channels: is empty. Give a width for each convolution, as in [16,32]."
         )
     windows = []
     for _ in range(depth):
-        window = 2 if min(height, width) // 2 >= _SMALLEST_SIDE else 1
-        height, width = height // window, width // window
+        can_halve = min(height, width) // 2 >= _SMALLEST_SIDE
+        window = 2 if can_halve else 1
         windows.append(window)
-    rows, columns = max(height // _LARGEST_SIDE, 1), max(width // _LARGEST_SIDE, 1)
-    return windows, (rows, columns), (height // rows) * (width // columns)
+        height //= window
+        width //= window
+
+    window_height = max(height // _LARGEST_SIDE, 1)
+    window_width = max(width // _LARGEST_SIDE, 1)
+    pixels = (height // window_height) * (width // window_width)
+    return windows, (window_height, window_width), pixels

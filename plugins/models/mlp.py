@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from runner.plugin_api import UserError
 
-from .arguments import size, sizes
+from .arguments import positive_int, positive_ints
 
 
 class MLP(nn.Module):
     """Layers `fc1`, `fc2`, ... of the widths in `hidden`, then `head`. Inputs are flattened.
 
     With `target_scale`, a mean and a deviation for each output, `head` learns values near 1 while
-    the model answers in the targets' own units, be they millions.
+    the model answers in the targets' own units, however large they are.
     """
 
     target_scale: Tensor | None
@@ -28,13 +28,16 @@ class MLP(nn.Module):
         target_scale: Sequence[Sequence[float]] | None = None,
     ) -> None:
         super().__init__()
-        width = math.prod(sizes(input_shape, "input_shape"))
-        for number, units in enumerate(sizes(hidden, "hidden"), start=1):
+        width = math.prod(positive_ints(input_shape, "input_shape"))
+        for number, units in enumerate(positive_ints(hidden, "hidden"), start=1):
             self.add_module(f"fc{number}", nn.Linear(width, units))
             width = units
         self.depth = len(hidden)
-        self.head = nn.Linear(width, size(num_outputs, "num_outputs"))
-        scale = torch.tensor(target_scale, dtype=torch.float32) if target_scale else None
+        self.head = nn.Linear(width, positive_int(num_outputs, "num_outputs"))
+
+        scale = None
+        if target_scale:
+            scale = torch.tensor(target_scale, dtype=torch.float32)
         if scale is not None and scale.shape != (num_outputs, 2):
             raise UserError(
                 f"model.target_scale={target_scale}: needs [mean, deviation] for each of the "
@@ -43,10 +46,14 @@ class MLP(nn.Module):
         self.register_buffer("target_scale", scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.flatten(1) if x.is_floating_point() else x.flatten(1).float()
+        x = x.flatten(1)
+        if not x.is_floating_point():
+            x = x.float()
         for number in range(1, self.depth + 1):
-            x = getattr(self, f"fc{number}")(x).relu()
+            layer = getattr(self, f"fc{number}")
+            x = layer(x).relu()
         outputs: Tensor = self.head(x)
         if self.target_scale is None:
             return outputs
-        return outputs * self.target_scale[:, 1] + self.target_scale[:, 0]
+        scaled = outputs * self.target_scale[:, 1]  # the deviation
+        return scaled + self.target_scale[:, 0]  # the mean

@@ -4,19 +4,21 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from .arguments import image_shape, size
+from .arguments import image_shape, positive_int
 from .images import image_batch
 
 # Below this side, the stem's pooling would leave the first stage fewer than 7 pixels across.
-_POOLED_SIDE = 28
+_MIN_SIDE_TO_POOL = 28
 
 
 class BasicBlock(nn.Module):
+    """Two 3 by 3 convolutions, whose result is added to the block's input."""
+
     def __init__(self, incoming: int, outgoing: int, stride: int) -> None:
         super().__init__()
-        self.conv1 = nn.Conv2d(incoming, outgoing, 3, stride, 1, bias=False)
+        self.conv1 = nn.Conv2d(incoming, outgoing, 3, stride, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(outgoing)
-        self.conv2 = nn.Conv2d(outgoing, outgoing, 3, 1, 1, bias=False)
+        self.conv2 = nn.Conv2d(outgoing, outgoing, 3, padding=1, bias=False)
         self.bn2 = nn.BatchNorm2d(outgoing)
         self.downsample = None
         if stride != 1 or incoming != outgoing:
@@ -25,8 +27,10 @@ class BasicBlock(nn.Module):
             )
 
     def forward(self, x: Tensor) -> Tensor:
-        residual: Tensor = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))
-        x = x if self.downsample is None else self.downsample(x)
+        hidden = self.bn1(self.conv1(x)).relu()
+        residual: Tensor = self.bn2(self.conv2(hidden))
+        if self.downsample is not None:
+            x = self.downsample(x)
         return (residual + x).relu()
 
 
@@ -39,23 +43,32 @@ class ResNet18(nn.Module):
     def __init__(self, input_shape: Sequence[int], num_outputs: int, width: int = 64) -> None:
         super().__init__()
         channels, *sides = image_shape(input_shape, "resnet18")
-        self.conv1 = nn.Conv2d(channels, size(width, "width"), 7, 2, 3, bias=False)
+        self.conv1 = nn.Conv2d(
+            channels, positive_int(width, "width"), 7, stride=2, padding=3, bias=False
+        )
         self.bn1 = nn.BatchNorm2d(width)
-        self.maxpool = nn.MaxPool2d(3, 2, 1) if min(sides) >= _POOLED_SIDE else nn.Identity()
-        self.layer1 = _stage(width, width, 1)
-        self.layer2 = _stage(width, 2 * width, 2)
-        self.layer3 = _stage(2 * width, 4 * width, 2)
-        self.layer4 = _stage(4 * width, 8 * width, 2)
+        if min(sides) >= _MIN_SIDE_TO_POOL:
+            self.maxpool: nn.Module = nn.MaxPool2d(3, stride=2, padding=1)
+        else:
+            self.maxpool = nn.Identity()
+        self.layer1 = _stage(width, width, stride=1)
+        self.layer2 = _stage(width, 2 * width, stride=2)
+        self.layer3 = _stage(2 * width, 4 * width, stride=2)
+        self.layer4 = _stage(4 * width, 8 * width, stride=2)
         self.avgpool = nn.AdaptiveAvgPool2d(1)
-        self.fc = nn.Linear(8 * width, size(num_outputs, "num_outputs"))
+        self.fc = nn.Linear(8 * width, positive_int(num_outputs, "num_outputs"))
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.maxpool(self.bn1(self.conv1(image_batch(x, self.training))).relu())
-        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
-        logits: Tensor = self.fc(self.avgpool(x).flatten(1))
+        x = image_batch(x, self.training)
+        x = self.bn1(self.conv1(x)).relu()
+        x = self.maxpool(x)
+        for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
+            x = stage(x)
+        x = self.avgpool(x).flatten(1)
+        logits: Tensor = self.fc(x)
         return logits
 
 

@@ -1,4 +1,4 @@
-"""Initial weights: state dicts, safetensors and Lightning checkpoints. No code from them runs."""
+"""Load a state dict, safetensors file or Lightning checkpoint, and run no code from it."""
 
 import logging
 import pickle
@@ -18,30 +18,42 @@ from runner.compression.format import manifest
 from runner.errors import UserError
 
 log = logging.getLogger(__name__)
+
+# The entries under which training scripts save a state dict.
 _STATE_KEYS = ("state_dict", "model_state_dict", "model", "module")
-_WRAPPERS = ("model.", "module.")
-_MOST_WRAPPERS = 4
-_LISTED = 8
+_WRAPPER_PREFIXES = ("model.", "module.")
+_MAX_PREFIX_DEPTH = 4
+_MAX_LISTED_KEYS = 8
 
 
 def load_weights(model: nn.Module, path: str | Path) -> None:
-    """Fill `model` from the file, or leave it as it is and say why the two do not fit."""
+    """Fill `model` from the file, or leave it as it is and raise a UserError that says why."""
     try:
-        state = _fit(_read(Path(path)), model.state_dict(keep_vars=True))
+        state = _read_state_dict(Path(path))
+        expected = model.state_dict(keep_vars=True)
+        state = _match_names(state, expected)
+        _fill_in_omitted(state, expected)
+        _check_fit(state, expected)
+        _check_finite(state, expected)
     except UserError as error:
         raise UserError(f"weights={path}: {error}") from error
     model.load_state_dict(state)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_state_dict(path: Path) -> dict[str, Any]:
+    """Tell the format from the first bytes, read the file, and find the state dict in it."""
     try:
         with path.open("rb") as file:
-            start = file.read(32)
+            head = file.read(32)
     except OSError as error:
         raise UserError(f"can't be read ({error.strerror}). Give the path of a file.") from error
-    if start.startswith(b"version https://git-lfs"):
+    if head.startswith(b"version https://git-lfs"):
         raise UserError("is a Git LFS pointer, not the weights. Run: git lfs pull")
-    content = _read_safetensors(path) if start[8:9] == b"{" else _read_torch(path, start)
+
+    # safetensors begins with a length of 8 bytes, and then a JSON header.
+    is_safetensors = head[8:9] == b"{"
+    content = _read_safetensors(path) if is_safetensors else _read_torch(path, head)
+
     for key in _STATE_KEYS:
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
             content = content[key]
@@ -56,7 +68,8 @@ def _read(path: Path) -> dict[str, Any]:
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
     try:
         with safe_open(path, "pt") as file:
-            if manifest.KEY in (file.metadata() or {}):
+            metadata = file.metadata() or {}
+            if manifest.KEY in metadata:
                 raise UserError(
                     "is a packed model, not float weights. Give a checkpoint of its run, "
                     "or use it as it is with run=DIRECTORY or runner.load."
@@ -66,7 +79,7 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
         raise UserError(f"is truncated or damaged ({error}). Copy it again.") from error
 
 
-class _Inert:
+class _StandIn:
     """Stands in for each class or function that a checkpoint names, such as its hyper-parameters'.
 
     It makes a Counter, the one type that torch's restricted unpickler gives both items and state.
@@ -78,18 +91,14 @@ class _Inert:
         return stand_in
 
 
-def _read_torch(path: Path, start: bytes) -> Any:
+def _read_torch(path: Path, head: bytes) -> Any:
+    """Unpickle with torch's restricted loader. Objects of other types become stand-ins."""
     try:
-        foreign = []
-        if start.startswith(b"PK"):
-            with zipfile.ZipFile(path) as archive:
-                if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                    raise UserError("is TorchScript. Save model.state_dict() instead.")
-                # torch itself ignores the checksums, and can be told to write none.
-                if any(entry.CRC for entry in archive.infolist()) and (bad := archive.testzip()):
-                    raise UserError(f"is damaged: {bad} fails its checksum. Copy it again.")
-            foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stand_ins: list[Any] = [(_Inert, name) for name in foreign]
+        unsafe_names = []
+        if head.startswith(b"PK"):
+            _check_archive(path)
+            unsafe_names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        stand_ins: list[Any] = [(_StandIn, name) for name in unsafe_names]
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
     except UserError:
@@ -105,75 +114,145 @@ def _read_torch(path: Path, start: bytes) -> Any:
         ) from error
 
 
-def _fit(state: dict[str, Any], expected: dict[str, Any]) -> dict[str, Any]:
-    state = _rename(state, expected)
-    # safetensors holds a tied weight under one of its names only.
-    given = {id(expected[key]): value for key, value in state.items() if key in expected}
+def _check_archive(path: Path) -> None:
+    """Refuse TorchScript, and a zip archive that fails its checksums."""
+    with zipfile.ZipFile(path) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            raise UserError("is TorchScript. Save model.state_dict() instead.")
+        # torch itself ignores the checksums, and can be told to write none.
+        if not any(entry.CRC for entry in archive.infolist()):
+            return
+        damaged_entry = archive.testzip()
+        if damaged_entry:
+            raise UserError(f"is damaged: {damaged_entry} fails its checksum. Copy it again.")
+
+
+def _match_names(state: dict[str, Any], expected: dict[str, Any]) -> dict[str, Any]:
+    """Add or remove the prefixes of wrappers, in the way that matches most of the model's names.
+
+    Keys outside a removed prefix are left out, with a warning.
+    """
+    # torch.compile adds this wherever it is applied, in the file or in the model.
+    model_keys = {key.replace("_orig_mod.", ""): key for key in expected}
+    state = {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+
+    matches = _count_matches_by_prefix(state, model_keys)
+    most_matches = max(matches.values(), default=0)
+    # The wrapper may be around the model instead, and missing from the file.
+    for wrapper in _WRAPPER_PREFIXES:
+        if sum(wrapper + key in model_keys for key in state) > most_matches:
+            return {model_keys.get(wrapper + key, key): value for key, value in state.items()}
+
+    best_prefixes = [prefix for prefix, count in matches.items() if count == most_matches]
+    prefix = _choose_prefix(best_prefixes, matches_every_key=most_matches == len(model_keys))
+    outside = [key for key in state if not key.startswith(prefix)]
+    # An unknown prefix that matches only part of the model is too weak a reason to drop keys.
+    is_trusted = _is_wrapper_prefix(prefix) or most_matches >= len(model_keys)
+    if is_trusted or not outside:
+        if outside:
+            log.warning("weights: taking %s* and leaving out %s", prefix, _format_keys(outside))
+        inside = [key for key in state if key.startswith(prefix)]
+        state = {key.removeprefix(prefix): state[key] for key in inside}
+    return {model_keys.get(key, key): value for key, value in state.items()}
+
+
+def _count_matches_by_prefix(state: dict[str, Any], model_keys: dict[str, str]) -> Counter[str]:
+    """Count, for each prefix, the file's keys that are the model's once it is removed.
+
+    A LightningModule may keep its network under any name, beside a loss or a second network.
+    """
+    matches: Counter[str] = Counter()
+    for key in state:
+        after_dots = [dot.end() for dot in re.finditer(r"\.", key)]
+        for length in [0, *after_dots[:_MAX_PREFIX_DEPTH]]:
+            if key[length:] in model_keys:
+                matches[key[:length]] += 1
+    return matches
+
+
+def _choose_prefix(prefixes: list[str], *, matches_every_key: bool) -> str:
+    """Pick the shortest of equally good prefixes, a wrapper's first. Refuse to guess a model."""
+    wrappers = [prefix for prefix in prefixes if _is_wrapper_prefix(prefix)]
+    if wrappers:
+        return min(wrappers, key=len)
+    if len(prefixes) > 1 and matches_every_key:
+        listed = _format_keys(prefixes)
+        raise UserError(f"holds several such models: {listed} Save the one you mean.")
+    return min(prefixes, key=len, default="")
+
+
+def _is_wrapper_prefix(prefix: str) -> bool:
+    return re.fullmatch(r"(model\.|module\.)*", prefix) is not None
+
+
+def _values_by_tensor_id(state: dict[str, Any], expected: dict[str, Any]) -> dict[int, Any]:
+    """Map the `id` of each of the model's tensors to the file's value. Tied names share one."""
+    return {id(expected[key]): value for key, value in state.items() if key in expected}
+
+
+def _fill_in_omitted(state: dict[str, Any], expected: dict[str, Any]) -> None:
+    """Add to `state`, in place, the entries that a file may leave out."""
+    values = _values_by_tensor_id(state, expected)
     for key, tensor in expected.items():
-        if key not in state and id(tensor) in given:
-            state[key] = given[id(tensor)]
+        if key in state:
+            continue
+        if id(tensor) in values:  # safetensors holds a tied weight under one of its names only
+            state[key] = values[id(tensor)]
         elif key.endswith("num_batches_tracked"):  # older files lack these counters
-            state.setdefault(key, tensor)
-    shared = [key for key in expected if key in state and isinstance(expected[key], Tensor)]
-    tensors = [key for key in shared if isinstance(state[key], Tensor)]
-    problems = {
+            state[key] = tensor
+
+
+def _check_fit(state: dict[str, Any], expected: dict[str, Any]) -> None:
+    """Raise one error that lists every way in which the file's entries differ from the model's."""
+    values = _values_by_tensor_id(state, expected)
+    not_tensors = []
+    misshapen = []
+    untied = []
+    for key, tensor in expected.items():
+        if key not in state or not isinstance(tensor, Tensor):
+            continue
+        value = state[key]
+        if not isinstance(value, Tensor):
+            not_tensors.append(key)
+            continue
+        if not nn.parameter.is_lazy(tensor) and value.shape != tensor.shape:
+            misshapen.append(f"{key} is {list(value.shape)}, not {list(tensor.shape)}")
+        if _tensors_differ(value, values[id(tensor)]):
+            untied.append(key)
+
+    mismatches = {
         "missing": [key for key in expected if key not in state],
         "extra": [key for key in state if key not in expected],
-        "not tensors": [key for key in shared if not isinstance(state[key], Tensor)],
-        "misshapen": [
-            f"{key} is {list(state[key].shape)}, not {list(expected[key].shape)}"
-            for key in tensors
-            if not nn.parameter.is_lazy(expected[key]) and state[key].shape != expected[key].shape
-        ],
-        "tied in the model but different in the file": [
-            key for key in tensors if _differ(state[key], given.get(id(expected[key])))
-        ],
+        "not tensors": not_tensors,
+        "misshapen": misshapen,
+        "tied in the model but different in the file": untied,
     }
-    if lines := [f"  {kind}: {_listed(keys)}" for kind, keys in problems.items() if keys]:
+    lines = [f"  {kind}: {_format_keys(keys)}" for kind, keys in mismatches.items() if keys]
+    if lines:
         raise UserError(
             "does not fit the model. Check `model` and its arguments.\n" + "\n".join(lines)
         )
-    # Buffers may hold infinities on purpose, as attention masks do.
-    parameters = [key for key in tensors if isinstance(expected[key], nn.Parameter)]
-    broken = [key for key in tensors if state[key].isnan().any()]
-    if broken := broken or [key for key in parameters if state[key].isinf().any()]:
-        raise UserError(f"has NaN or infinity in {_listed(broken)}. Use an earlier checkpoint.")
-    return state
 
 
-def _differ(tensor: Tensor, twin: Any) -> bool:
-    return isinstance(twin, Tensor) and tensor is not twin and not torch.equal(tensor, twin)
+def _tensors_differ(tensor: Tensor, other: Any) -> bool:
+    return isinstance(other, Tensor) and tensor is not other and not torch.equal(tensor, other)
 
 
-def _rename(state: dict[str, Any], expected: dict[str, Any]) -> dict[str, Any]:
-    """Undo the prefixes of wrappers, in the way that matches most of the model's names."""
-    # torch.compile adds this wherever it is applied, in the file or in the model.
-    names = {key.replace("_orig_mod.", ""): key for key in expected}
-    state = {key.replace("_orig_mod.", ""): value for key, value in state.items()}
-    # A LightningModule may keep its network under any name, beside a loss or a second network.
-    fits = Counter(
-        key[:start]
-        for key in state
-        for start in [0, *(dot.end() for dot in re.finditer(r"\.", key))][: _MOST_WRAPPERS + 1]
-        if key[start:] in names
-    )
-    most = max(fits.values(), default=0)
-    for wrapper in _WRAPPERS:
-        if sum(wrapper + key in names for key in state) > most:
-            return {names.get(wrapper + key, key): value for key, value in state.items()}
-    best = [prefix for prefix, count in fits.items() if count == most]
-    usual = [prefix for prefix in best if re.fullmatch(r"(model\.|module\.)*", prefix)]
-    if not usual and len(best) > 1 and most == len(names):
-        raise UserError(f"holds several such models: {_listed(best)} Save the one you mean.")
-    prefix = min(usual or best or [""], key=len)
-    inside = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
-    if outside := [key for key in state if not key.startswith(prefix)]:
-        if not usual and most < len(names):
-            inside = state
-        else:
-            log.warning("weights: taking %s* and leaving out %s", prefix, _listed(outside))
-    return {names.get(key, key): value for key, value in inside.items()}
+def _check_finite(state: dict[str, Any], expected: dict[str, Any]) -> None:
+    """Refuse NaN in any tensor, and infinity in parameters."""
+    keys = [key for key, value in expected.items() if isinstance(value, Tensor)]
+    broken = [key for key in keys if state[key].isnan().any()]
+    if not broken:
+        # Buffers may hold infinities on purpose, as attention masks do.
+        parameters = [key for key in keys if isinstance(expected[key], nn.Parameter)]
+        broken = [key for key in parameters if state[key].isinf().any()]
+    if broken:
+        listed = _format_keys(broken)
+        raise UserError(f"has NaN or infinity in {listed}. Use an earlier checkpoint.")
 
 
-def _listed(keys: list[str]) -> str:
-    return "; ".join(keys[:_LISTED]) + (f"; {len(keys) - _LISTED} more" if keys[_LISTED:] else "")
+def _format_keys(keys: list[str]) -> str:
+    text = "; ".join(keys[:_MAX_LISTED_KEYS])
+    if len(keys) > _MAX_LISTED_KEYS:
+        text += f"; {len(keys) - _MAX_LISTED_KEYS} more"
+    return text
