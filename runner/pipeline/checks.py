@@ -5,13 +5,14 @@ import logging
 from torch import nn
 
 from runner.compression.recipe.config import OptimizationConfig
-from runner.config.settings import Node
+from runner.config.settings import Node, Settings
 from runner.errors import UserError, suggest
 from runner.pipeline.stages.search import RecipeSearch
 from runner.training import optimizers
 from runner.training.fit import optimizer_nodes
 from runner.training.fitter import Fitter
 from runner.workload.models import is_lightning
+from runner.workload.origin import weights_origin
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ def check_run(fitter: Fitter, recipe: OptimizationConfig, search: RecipeSearch |
     for stage in settings.pretrain:
         workload.models.new_model(stage.model)
 
+    _check_weights(fitter.settings, recipe, model)
     _check_fits(fitter, recipe, model)
     if recipe.finetune.distillation:
         workload.layout.require_forward("distillation")
@@ -34,6 +36,20 @@ def check_run(fitter: Fitter, recipe: OptimizationConfig, search: RecipeSearch |
         log.info("%s brings its own loss, optimizers and schedulers", type(model).__name__)
     if settings.max_epochs:
         _check_monitors(fitter, is_lightning(model))
+
+
+def _check_weights(settings: Settings, recipe: OptimizationConfig, model: nn.Module) -> None:
+    """Say where pretrained weights are from, and refuse those that need a training which is off."""
+    origin = weights_origin(model)
+    if origin is None or settings.weights or settings.resume.load:
+        return
+    trains = settings.max_epochs or recipe.finetune.epochs
+    if origin.needs_training and not trains:
+        raise UserError(
+            f"model: {origin.source} can't be used as it is: {origin.needs_training}. "
+            "To train it for this data, raise trainer.max_epochs."
+        )
+    log.info("The pretrained weights are from %s", origin.source)
 
 
 def _check_fits(fitter: Fitter, recipe: OptimizationConfig, model: nn.Module) -> None:

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from runner.compression.attached.shadow import stacks_of
-from runner.config.settings import Settings
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.runs.directory import RunDirectory
 from runner.runs.result import FileFigures, Note, Result
+from runner.workload.origin import weights_origin
 from runner.workload.workload import Workload
 
 # With many samples any drop is beyond noise. One below this share of the score is no news.
@@ -21,7 +21,7 @@ _PRUNED_FROM = 0.1
 
 
 def about_the_setup(
-    workload: Workload, settings: Settings, checkpoint: CheckpointInfo | None
+    workload: Workload, float_model: nn.Module, checkpoint: CheckpointInfo | None
 ) -> list[Note]:
     """Say where the figures mean something other than a reader would assume."""
     texts = []
@@ -31,7 +31,14 @@ def about_the_setup(
             "The data has no test split, so the scores are on its validation split. "
             "Add a test_dataloader for scores that no choice was made on."
         )
-    if checkpoint is None and settings.weights is None:
+    origin = weights_origin(float_model)
+    if origin is not None and origin.untrained:
+        texts.append(
+            f"{origin.source} has no weights for {', '.join(origin.untrained[:4])}, and they were "
+            "not trained, so the float model's score means nothing. Raise trainer.max_epochs, or "
+            "choose a model that was fine-tuned for this task."
+        )
+    if origin is None and checkpoint is None:
         texts.append(
             "The weights are those that the model's class gave it. Unless it loads its own, "
             "give weights=FILE or raise trainer.max_epochs."

@@ -114,14 +114,16 @@ def _report(root: Path) -> None:
 
 
 def _plan(settings: Settings, run: RunDirectory) -> None:
-    from runner.compression.format.file import float_bytes
     from runner.pipeline.context import Context
+    from runner.workload.origin import original_bytes
 
     context = Context(settings, run)
     plan = context.plan
     if context.search_config:
         context.search_config.announce()
-    run_table.show_plan(plan.modules, plan.bytes, float_bytes(context.workload.models.new_model()))
+    run_table.show_plan(
+        plan.modules, plan.bytes, original_bytes(context.workload.models.load(None))
+    )
 
 
 def _use_model(config: DictConfig, task: str, run: RunDirectory) -> None:

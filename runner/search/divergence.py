@@ -8,7 +8,6 @@ error as a share of their variance.
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from typing import Literal
 
 import attrs
 import torch
@@ -16,9 +15,8 @@ from torch import Tensor, nn
 
 from runner.compression.tensor.calls import Inputs, call, main_output
 from runner.compression.tensor.packed import to_matrix
-from runner.workload.logits import as_logits, one_per_class
+from runner.workload.logits import OutputFormat, as_logits, by_channel, one_per_class
 
-Outputs = Literal["logits", "probabilities", "values"]
 # With more classes than this, the divergence is estimated on this many sampled ones.
 _MAX_CLASSES = 128
 # Stands for outputs that are no longer finite.
@@ -36,11 +34,11 @@ class Curvature:
 class FloatReference:
     """The float model's outputs on some batches, in far less memory than a vocabulary's logits."""
 
-    def __init__(self, model: nn.Module, batches: Sequence[Inputs], kind: Outputs) -> None:
+    def __init__(self, model: nn.Module, batches: Sequence[Inputs], form: OutputFormat) -> None:
         self._model = model
         self._batches = batches
-        self._kind = kind
-        self._has_classes = kind != "values"
+        self._form = form
+        self._has_classes = form.kind != "values"
         self._generator = torch.Generator().manual_seed(0)
         self._summaries: list[tuple[Tensor, ...]] = []
         self._variance = 1.0
@@ -109,12 +107,8 @@ class FloatReference:
         outputs = main_output(call(self._model, batch)).float()
         if not self._has_classes:
             return outputs.reshape(-1, 1)
-        if outputs.ndim == 1:
-            outputs = outputs[:, None]
-        elif outputs.ndim > 3:  # Images have their classes on axis 1.
-            outputs = outputs.movedim(1, -1)
-        outputs = outputs.flatten(0, -2)
-        if self._kind == "probabilities":
+        outputs = by_channel(outputs, self._form.axis)
+        if self._form.kind == "probabilities":
             outputs = as_logits(outputs)
         return one_per_class(outputs)
 

@@ -22,9 +22,10 @@ from runner.compression.recipe.ties import Site
 from runner.compression.tensor.activations import InputTransform
 from runner.compression.tensor.calls import Inputs, call, tensors
 from runner.data.batches import Batches, FirstBatches
-from runner.search.divergence import FloatReference, Outputs
+from runner.search.divergence import FloatReference
 from runner.search.estimates import CalibratedWeight, codec_of
 from runner.search.units import Unit, find_units
+from runner.workload.logits import OutputFormat
 
 Rules = Sequence[ModuleOptimizationConfig]
 
@@ -52,7 +53,7 @@ class ProbeData:
     train: Batches
     calibration: FirstBatches
     inputs: Callable[[Any], Inputs]
-    outputs: Outputs
+    outputs: OutputFormat
 
 
 class _HessianRequest(Stack):

@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from runner.workload.logits import OutputFormat, as_logits, one_per_class
+from runner.workload.logits import OutputFormat, as_logits, by_channel, one_per_class
 
 # Outputs that are not classes are kept whole, but only for the first batches: 128 MB of them.
 _MOST_VALUES = 2**25
@@ -33,10 +33,10 @@ class Answers:
         self.samples += len(outputs)
         if form.kind == "values":
             if sum(kept.numel() for kept in self.outputs) < _MOST_VALUES:
-                self.outputs.append(_by_channel(outputs, form.axis).float().cpu().clone())
+                self.outputs.append(by_channel(outputs, form.axis).float().cpu().clone())
             return
 
-        scores = _by_channel(outputs, form.axis)
+        scores = by_channel(outputs, form.axis)
         if form.kind == "probabilities":
             scores = as_logits(scores)
         top = one_per_class(scores).argmax(dim=1)
@@ -111,12 +111,6 @@ def paired_error(answers: Answers, reference: Answers) -> float | None:
         return None
     residuals = differences - counts * differences.sum() / counts.sum()
     return math.sqrt(rows / (rows - 1) * float(residuals.square().sum())) / float(counts.sum())
-
-
-def _by_channel(outputs: Tensor, axis: int) -> Tensor:
-    if outputs.ndim == 1:
-        return outputs[:, None]
-    return outputs.movedim(axis, -1).flatten(0, -2)
 
 
 def _joined(batches: list[Tensor]) -> Tensor:

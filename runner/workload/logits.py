@@ -34,6 +34,13 @@ def class_axis(logits: Tensor, target_shape: Sequence[int] = ()) -> int:
     return 1
 
 
+def by_channel(outputs: Tensor, axis: int) -> Tensor:
+    """View outputs as [positions, channels], given the axis of their classes or channels."""
+    if outputs.ndim == 1:
+        return outputs[:, None]
+    return outputs.movedim(axis, -1).flatten(0, -2)
+
+
 def as_logits(probabilities: Tensor) -> Tensor:
     """Undo a sigmoid, if there is one output for each sample, or else a softmax."""
     if _is_binary(probabilities):

@@ -17,6 +17,7 @@ from runner.errors import UserError
 from runner.runs.checkpoints import files
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.workload.batch_layout import BatchLayout
+from runner.workload.origin import set_weights_origin
 from runner.workload.run_data import RunData
 from runner.workload.weights import load_weights
 
@@ -81,6 +82,7 @@ class ModelFactory:
         content = files.read(checkpoint.path)
         if files.KEY in content:
             load_checkpoint_state(model, content["state_dict"], checkpoint)
+            set_weights_origin(model, None)
         else:
             load_weights(model, checkpoint.path)
         return model

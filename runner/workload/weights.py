@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from runner.compression.format import manifest
 from runner.errors import UserError
+from runner.workload.origin import WeightsOrigin, set_weights_origin
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ def load_weights(model: nn.Module, path: str | Path) -> None:
     except UserError as error:
         raise UserError(f"weights={path}: {error}") from error
     model.load_state_dict(state)
+    dtypes = {key: value.dtype for key, value in state.items() if isinstance(value, Tensor)}
+    set_weights_origin(model, WeightsOrigin(source=str(path), dtypes=dtypes))
 
 
 def _read_state_dict(path: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from runner.search import probes, record, sensitivity
 from runner.search.cache import MeasurementCache
 from runner.search.divergence import BROKEN, FloatReference
 from runner.search.units import RecipeBuilder, find_units, uncovered_units
+from runner.workload.logits import OutputFormat
 
 RULES = [
     runner.ModuleOptimizationConfig.from_dict(rule)
@@ -52,7 +53,10 @@ def seeded(make):
 def probe_data(batches):
     train = Batches(source=batches, seed=0)
     return probes.ProbeData(
-        train=train, calibration=train.head(4), inputs=lambda batch: batch, outputs="logits"
+        train=train,
+        calibration=train.head(4),
+        inputs=lambda batch: batch,
+        outputs=OutputFormat("logits", -1),
     )
 
 
@@ -134,9 +138,9 @@ def test_model_runs_grow_linearly_with_depth_and_are_not_repeated(tmp_path):
 @pytest.mark.parametrize("classes", [1, 10, 3000])
 def test_the_divergence_is_kullback_leibler(classes):
     model, batches = seeded(lambda: nn.Linear(8, classes)), list(3 * torch.randn(2, 50, 8))
-    reference = FloatReference(model, batches, "logits")
+    reference = FloatReference(model, batches, OutputFormat("logits", -1))
     squashed = nn.Sequential(model, nn.Sigmoid() if classes == 1 else nn.Softmax(1))
-    of_probabilities = FloatReference(squashed, batches, "probabilities")
+    of_probabilities = FloatReference(squashed, batches, OutputFormat("probabilities", -1))
     assert reference.divergence() == 0
     before = model(torch.cat(batches)).detach()
     model.weight.data += 0.03 * torch.randn_like(model.weight)

@@ -8,7 +8,7 @@ import attrs
 from torch import nn
 
 from runner.compression.attached.report import ModuleReport
-from runner.compression.format.file import describe, float_bytes
+from runner.compression.format.file import describe
 from runner.compression.runtime.modes import RuntimeMode
 from runner.compression.runtime.speedup import Speed
 from runner.config.settings import Settings
@@ -34,6 +34,7 @@ from runner.runs.result import (
     file_to_ship,
 )
 from runner.training.scorer import Scorer
+from runner.workload.origin import original_bytes
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +55,8 @@ def measure(
     output_root = Path(settings.output_root)
     tolerance = settings.benchmark.tolerance
     float_model = workload.models.load(checkpoint).eval()
-    float_size = float_bytes(float_model)
-    run_notes = notes.about_the_setup(workload, settings, checkpoint)
+    float_size = original_bytes(float_model)
+    run_notes = notes.about_the_setup(workload, float_model, checkpoint)
     run_notes += notes.about_the_packed_file(run, float_model, packed_model)
 
     # 1. Score the float model and the packed file.

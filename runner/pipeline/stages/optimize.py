@@ -9,7 +9,7 @@ from runner.compression.lifecycle import compress, finalize
 from runner.compression.recipe.config import OptimizationConfig
 from runner.compression.runtime.modes import RuntimeMode, change_mode
 from runner.data.batches import seed_everything
-from runner.exporting.check import difference
+from runner.exporting.check import output_error
 from runner.pipeline.saved_models import SavedModels, save_packed
 from runner.pipeline.stages.search import RecipeSearch
 from runner.runs import digests
@@ -82,7 +82,7 @@ def _pack(
     saved_outputs = _repeatable_outputs(model, workload)
     del model
     reloaded_outputs = _repeatable_outputs(SavedModels(run, workload).packed(), workload)
-    gap = difference([reloaded_outputs], [saved_outputs])
+    gap = output_error([reloaded_outputs], [saved_outputs])
     if gap > _SAME_OUTPUTS:
         note = (
             f"Loaded from {run.packed.name}, the model's outputs differ by {gap:.1%} from those "

@@ -12,7 +12,6 @@ import attrs
 from rich import filesize
 from torch import nn
 
-from runner.compression.format.file import float_bytes
 from runner.compression.recipe.config import (
     FinetuneConfig,
     ModuleOptimizationConfig,
@@ -33,6 +32,7 @@ from runner.search.config import SearchConfig
 from runner.search.probes import ProbeData
 from runner.search.units import RecipeBuilder, Unit, uncovered_units
 from runner.training.scorer import Scorer
+from runner.workload.origin import original_bytes
 from runner.workload.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -134,7 +134,7 @@ class RecipeSearch:
         cache = MeasurementCache.of(self.settings, model)
         units = uncovered_units(model, self.own_rules)
         recipes = RecipeBuilder(model, self.own_rules)
-        float_size = float_bytes(model)
+        float_size = original_bytes(model)
         table = self._measure_options(model, units, cache)
         del model
 
@@ -209,7 +209,7 @@ class RecipeSearch:
             train=train,
             calibration=calibration,
             inputs=workload.layout.inputs,
-            outputs=workload.output_format(model).kind,
+            outputs=workload.output_format(model),
         )
         options = sensitivity.measure(model, units, self.config.rules, data, cache)
         if self.config.minimize == "latency":
