@@ -13,7 +13,8 @@ from omegaconf import OmegaConf
 def install() -> None:
     """Put our classes behind Hydra's own options, which keep their names and their keys."""
     # The search for plugins comes first: it runs their modules again, which stores their options.
-    plugins, store = Plugins.instance(), ConfigStore.instance()
+    plugins = Plugins.instance()
+    store = ConfigStore.instance()
 
     from .cluster import LocalCluster, Slurm
     from .grid import Grid
@@ -30,8 +31,9 @@ def install() -> None:
         ("launcher", "submitit_slurm", Slurm, {"max_num_timeout": 100}),
     ):
         plugins.register(plugin)
-        if f"{name}.yaml" in store.list(f"hydra/{group}"):
-            theirs = store.load(f"hydra/{group}/{name}.yaml").node
+        is_installed = f"{name}.yaml" in store.list(f"hydra/{group}")
+        if is_installed:
+            original = store.load(f"hydra/{group}/{name}.yaml").node
             target = f"{plugin.__module__}.{plugin.__name__}"
-            node = OmegaConf.merge(theirs, {"_target_": target}, defaults)
+            node = OmegaConf.merge(original, {"_target_": target}, defaults)
             store.store(name, node, f"hydra/{group}", provider="shrink_runner")

@@ -1,4 +1,4 @@
-"""What runs on a node of the cluster."""
+"""Do a job on a node of the cluster."""
 
 import os
 import signal
@@ -14,10 +14,12 @@ _SECONDS_FOR_NOTICE = 5
 
 
 class Submission:
-    """submitit requeues a callable that has `checkpoint`."""
+    """The callable that submitit runs. It can be requeued because it has `checkpoint`."""
 
     def __init__(self, work: Worker, state: object, threads: int) -> None:
-        self.work, self.state, self.threads = work, state, threads
+        self.work = work
+        self.state = state
+        self.threads = threads
 
     def __call__(self, number: int, overrides: list[str]) -> JobReturn | None:
         environment = submitit.JobEnvironment()
@@ -26,6 +28,7 @@ class Submission:
             return None
         threads = os.environ.get("SLURM_CPUS_ON_NODE", str(self.threads))
         os.environ.setdefault("OMP_NUM_THREADS", threads)
+        # The notice is the signal that Slurm sends shortly before the time limit.
         notice = signal.Signals[f"SIG{environment.USR_SIG}"]
         noticed: list[int] = []
 
@@ -33,10 +36,11 @@ class Submission:
             noticed.append(number)
             signal.raise_signal(signal.SIGTERM)
 
+        # submitit's own handler requeues at once. It is called after the job has saved.
         requeue = signal.signal(notice, save_first)
         try:
             with signals.handled(signals.stop):
-                return self.work.elsewhere(self.state, number, overrides)
+                return self.work.in_new_process(self.state, number, overrides)
         except signals.Stopped:
             # Preemption can send SIGTERM first. Without the notice, requeueing is up to Slurm.
             deadline = time.monotonic() + _SECONDS_FOR_NOTICE

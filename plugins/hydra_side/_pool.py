@@ -1,4 +1,4 @@
-"""What runs in a worker of joblib."""
+"""Do jobs in a worker of joblib."""
 
 import os
 import threading
@@ -6,17 +6,20 @@ import time
 
 from hydra.core.utils import JobReturn
 
-from runner.sweeps.worker import Worker, failure
+from runner.sweeps.worker import Worker, failed_return
 from runner.system import signals
 
 _received: list[int] = []
 
 
-def begin(sweep: int) -> None:
-    """A worker that died of a signal would make joblib kill the others before they have saved."""
+def start_worker(sweep_pid: int) -> None:
+    """Make this worker outlive a signal, but not the sweep.
+
+    A worker that died of a signal would make joblib kill the others before they have saved.
+    """
 
     def end_with_the_sweep() -> None:
-        while os.getppid() == sweep:
+        while os.getppid() == sweep_pid:
             time.sleep(0.2)
         os._exit(1)
 
@@ -24,11 +27,14 @@ def begin(sweep: int) -> None:
     threading.Thread(target=end_with_the_sweep, daemon=True).start()
 
 
-def serve(work: Worker, state: object, number: int, overrides: list[str]) -> tuple[int, JobReturn]:
+def run_in_worker(
+    work: Worker, state: object, number: int, overrides: list[str]
+) -> tuple[int, JobReturn]:
+    """Do a job, unless a signal has come. Return its number too: jobs end in any order."""
     try:
         with signals.handled(signals.stop):
             if not _received:
-                return number, work.elsewhere(state, number, overrides)
+                return number, work.in_new_process(state, number, overrides)
     except signals.Stopped as stopped:
         _received.append(stopped.number)
-    return number, failure(InterruptedError("A signal stopped the job's worker."))
+    return number, failed_return(InterruptedError("A signal stopped the job's worker."))

@@ -1,7 +1,6 @@
-"""The search of `hydra/sweeper=optuna`."""
+"""Run the trials of `hydra/sweeper=optuna`."""
 
 import logging
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,11 +8,9 @@ from typing import Any, Literal
 
 import attrs
 import optuna
-import yaml
 from filelock import FileLock, Timeout
 from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
-from optuna.distributions import BaseDistribution
 from optuna.trial import TrialState
 from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
@@ -23,23 +20,28 @@ from runner.config.targets import instantiate
 from runner.errors import UserError, refuse
 from runner.parsing.schema import Count, Positive, structure
 from runner.runs import fingerprint as fp
-from runner.runs import results
-from runner.sweeps.jobs import Job
 from runner.sweeps.sweep import Sweep
-from runner.system.atomic import write_text
 
-from ._space import distribution
+from ._outcomes import Objective, show_best_trials, tell_outcome
+from ._space import Space, distribution, trial_overrides
 
 log = logging.getLogger(__name__)
-Space = dict[str, BaseDistribution]
+Direction = Literal["maximize", "minimize"]
+# Only a result says which way its score is better. `tell_outcome` negates one that is to fall.
+_DIRECTIONS: dict[Objective, Direction] = {
+    "val_score": "maximize",
+    "bytes": "minimize",
+    "latency_ms": "minimize",
+}
+_SAMPLED_JOBS = 10
 
 
 @attrs.frozen(kw_only=True)
-class Options:
-    """The test score is no objective: a search by it would leave nothing to test on."""
+class StudyOptions:
+    """The keys under `hydra.sweeper`."""
 
-    objectives: tuple[Literal["val_score", "bytes", "latency_ms"], ...]
-    direction: tuple[Literal["maximize", "minimize"], ...] | None
+    objectives: tuple[Objective, ...]
+    direction: tuple[Direction, ...] | None
     n_trials: Count
     n_jobs: Positive
     sampler: Node
@@ -47,15 +49,20 @@ class Options:
     storage: str | None
 
     @property
-    def directions(self) -> tuple[Literal["maximize", "minimize"], ...]:
-        # Only a result says which way its score is better; `_tell` negates one that is to fall.
-        return tuple("maximize" if o == "val_score" else "minimize" for o in self.objectives)
+    def directions(self) -> tuple[Direction, ...]:
+        return tuple(_DIRECTIONS[objective] for objective in self.objectives)
 
 
-def search(sweep: Sweep, overrides: list[Override]) -> int:
-    options = _options(sweep)
-    fixed = [str(o.input_line) for o in overrides if not o.is_sweep_override()]
-    space = {o.get_key_element(): distribution(o) for o in overrides if o.is_sweep_override()}
+def run_study(sweep: Sweep, overrides: list[Override]) -> int:
+    """Run the trials that the study still lacks, show the best ones, and return the exit code."""
+    options = _read_options(sweep)
+    fixed = []
+    space = {}
+    for override in overrides:
+        if override.is_sweep_override():
+            space[override.get_key_element()] = distribution(override)
+        else:
+            fixed.append(str(override.input_line))
     if not space:
         raise UserError(
             "hydra/sweeper=optuna: there is nothing to search. Give a key a choice(), a range() "
@@ -63,35 +70,48 @@ def search(sweep: Sweep, overrides: list[Override]) -> int:
         )
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     _check_some_job_is_valid(sweep, fixed, space)
+
     root = Path(sweep.config.hydra.sweep.dir)
-    name = options.study_name or _name(sweep, fixed, space, options)
-    with _alone(root, name):
-        study = _open(root, name, options, space)
-        # Those that were under way when the last command ended go on from their checkpoints.
-        interrupted = study.get_trials(states=[TrialState.RUNNING])
-        pending = [optuna.Trial(study, trial._trial_id) for trial in interrupted]
-        missing = options.n_trials - len(study.get_trials(states=[TrialState.COMPLETE]))
-        log.info("Study %s: %d trials to go", name, max(missing, 0))
-        while missing > 0:
-            count = min(options.n_jobs, missing)
-            batch, pending = pending[:count], pending[count:]
-            batch += [_ask(study, options, space) for _ in range(count - len(batch))]
-            jobs = sweep.prepare([[*fixed, *_chosen(trial, space)] for trial in batch])
-            sweep.run(jobs)
-            for trial, job in zip(batch, jobs, strict=True):
-                _tell(study, trial, job, options)
-            missing -= count
-        code = sweep.finish()
-        _show_best(study, options, root)
-    return code
+    name = options.study_name or _study_name(sweep, fixed, space, options)
+    with _lock_study(root, name):
+        study = _open_study(root, name, options, space)
+        _run_trials(sweep, study, options, fixed, space)
+        exit_code = sweep.finish()
+        show_best_trials(study, root)
+    return exit_code
 
 
-def _options(sweep: Sweep) -> Options:
+def _run_trials(
+    sweep: Sweep, study: optuna.Study, options: StudyOptions, fixed: list[str], space: Space
+) -> None:
+    # Those that were under way when the last command ended go on from their checkpoints.
+    # Optuna has no public way to get a running trial back.
+    running = study.get_trials(states=[TrialState.RUNNING])
+    interrupted = [optuna.Trial(study, trial._trial_id) for trial in running]
+    missing = options.n_trials - len(study.get_trials(states=[TrialState.COMPLETE]))
+    log.info("Study %s: %d trials to go", study.study_name, max(missing, 0))
+
+    while missing > 0:
+        batch = []
+        for _ in range(min(options.n_jobs, missing)):
+            if interrupted:
+                batch.append(interrupted.pop(0))
+            else:
+                batch.append(_ask(study, options, space))
+        jobs = sweep.prepare([fixed + trial_overrides(trial, space) for trial in batch])
+        sweep.run(jobs)
+        for trial, job in zip(batch, jobs, strict=True):
+            tell_outcome(study, trial, job, options.objectives)
+        missing -= len(batch)
+
+
+def _read_options(sweep: Sweep) -> StudyOptions:
     node: Any = OmegaConf.to_container(sweep.config.hydra.sweeper, resolve=True)
     del node["_target_"], node["_recursive_"], node["params"]
     for key in ("objectives", "direction"):
-        node[key] = [node[key]] if isinstance(node[key], str) else node[key]
-    options = structure(node, Options, "hydra.sweeper")
+        if isinstance(node[key], str):
+            node[key] = [node[key]]
+    options = structure(node, StudyOptions, "hydra.sweeper")
     if not 0 < len(options.objectives) == len(set(options.objectives)):
         raise UserError("hydra.sweeper.objectives: name at least one, and each only once.")
     if options.direction not in (None, options.directions):
@@ -101,16 +121,17 @@ def _options(sweep: Sweep) -> Options:
         )
     if sweep.config.get("task") != "train":
         raise UserError("task: a search needs the results of task=train.")
+    # A wrong sampler is refused here, before there is a study.
     instantiate(options.sampler, "hydra.sweeper.sampler")
     return options
 
 
 def _check_some_job_is_valid(sweep: Sweep, fixed: list[str], space: Space) -> None:
-    """A misspelt key fails every trial, so it is refused before there is a study."""
+    """Refuse what would fail every trial, such as a misspelt key, before there is a study."""
     scratch = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=0))
     errors = []
-    for _ in range(10):
-        [job] = sweep.prepare([[*fixed, *_chosen(scratch.ask(space), space)]])
+    for _ in range(_SAMPLED_JOBS):
+        [job] = sweep.prepare([fixed + trial_overrides(scratch.ask(space), space)])
         if job.error is None:
             return
         errors.append(str(job.error))
@@ -118,12 +139,11 @@ def _check_some_job_is_valid(sweep: Sweep, fixed: list[str], space: Space) -> No
         refuse(errors)
 
 
-def _name(sweep: Sweep, fixed: list[str], space: Space, options: Options) -> str:
-    """Other data or another model is another study, also under the same command."""
+def _study_name(sweep: Sweep, fixed: list[str], space: Space, options: StudyOptions) -> str:
+    """Name the study by its content: other data under the same command is another study."""
     try:
-        shared = fp.identity(
-            check(resolved(sweep.context.config_loader.load_sweep_config(sweep.config, fixed)))
-        )
+        config = sweep.context.config_loader.load_sweep_config(sweep.config, fixed)
+        shared = fp.identity(check(resolved(config)))
     except UserError:
         # A value that the config needs is among those searched.
         shared = {"overrides": sorted(fixed)}
@@ -131,29 +151,31 @@ def _name(sweep: Sweep, fixed: list[str], space: Space, options: Options) -> str
 
 
 @contextmanager
-def _alone(root: Path, name: str) -> Iterator[None]:
-    (root / ".studies").mkdir(parents=True, exist_ok=True)
+def _lock_study(root: Path, name: str) -> Iterator[None]:
+    path = root / ".studies" / fp.fingerprint({"name": name})
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(root / ".studies" / fp.fingerprint({"name": name})).acquire(timeout=1)
+        held = FileLock(path).acquire(timeout=1)
     except Timeout:
         raise UserError(f"The study {name} is under way in another process.") from None
     with held:
         yield
 
 
-def _open(root: Path, name: str, options: Options, space: Space) -> optuna.Study:
-    own = URL.create("sqlite", database=str(root.absolute() / "optuna.db"))
+def _open_study(root: Path, name: str, options: StudyOptions, space: Space) -> optuna.Study:
+    """Load or create the study. Refuse one of that name which searches something else."""
+    default_storage = URL.create("sqlite", database=str(root.absolute() / "optuna.db"))
     try:
         study = optuna.create_study(
-            storage=options.storage or own.render_as_string(),
+            storage=options.storage or default_storage.render_as_string(),
             study_name=name,
             directions=options.directions,
             load_if_exists=True,
         )
     except (SQLAlchemyError, ImportError) as error:
         raise UserError(
-            f"hydra.sweeper.storage: {options.storage or own.database} can't be opened: "
-            f"{str(error).splitlines()[0]}. Correct it, or move the file away."
+            f"hydra.sweeper.storage: {options.storage or default_storage.database} can't be "
+            f"opened: {str(error).splitlines()[0]}. Correct it, or move the file away."
         ) from error
     search = {"objectives": list(options.objectives), "space": fp.fingerprint(space)}
     if study.user_attrs.get("search", search) != search:
@@ -165,54 +187,11 @@ def _open(root: Path, name: str, options: Options, space: Space) -> optuna.Study
     return study
 
 
-def _ask(study: optuna.Study, options: Options, space: Space) -> optuna.Trial:
-    """Each trial has a seed of its own. With one seed, a resumed study would repeat its start."""
+def _ask(study: optuna.Study, options: StudyOptions, space: Space) -> optuna.Trial:
+    """Draw a trial from a seed of its own. With one seed, a resumed study would start over."""
     sampler = dict(options.sampler)
     if sampler.get("seed") is not None:
         trial = {"seed": sampler["seed"], "number": len(study.get_trials(deepcopy=False))}
         sampler["seed"] = int(fp.fingerprint(trial)[:8], 16)
     study.sampler = instantiate(sampler, "hydra.sweeper.sampler")
     return study.ask(space)
-
-
-def _chosen(trial: optuna.Trial, space: Space) -> list[str]:
-    # A kill can leave a trial with only some of its values; this gives it the rest.
-    return [f"{key}={trial._suggest(key, values)}" for key, values in space.items()]
-
-
-def _tell(study: optuna.Study, trial: optuna.Trial, job: Job, options: Options) -> None:
-    trial.set_user_attr("directory", job.directory.name)
-    trial.set_user_attr("command", job.command)
-    result = None if job.error else results.finished(job.directory / "result.json")
-    found = {o: result["optimized"].get(o) for o in options.objectives} if result else {}
-    if result and None in found.values():
-        job.status = "failed"
-        job.error = UserError("val_score: the run has none. Give the data a validation split.")
-    elif result and study.user_attrs.get("metric", result["metric"]) != result["metric"]:
-        job.status = "failed"
-        job.error = UserError(f"The study compares {study.user_attrs['metric']}, not this metric.")
-    if job.error or not result:
-        study.tell(trial, state=TrialState.FAIL)
-        return
-    study.set_user_attr("metric", result["metric"])
-    trial.set_user_attr("objectives", found)
-    trial.set_user_attr("contended", bool(result["benchmark"].get("contended")))
-    signs = {"val_score": -1 if result["mode"] == "min" else 1}
-    study.tell(trial, [signs.get(name, 1) * value for name, value in found.items()])
-
-
-def _show_best(study: optuna.Study, options: Options, root: Path) -> None:
-    best = {trial.user_attrs["directory"]: trial for trial in reversed(study.best_trials)}
-    if not best:
-        return
-    trials = sorted(best.values(), key=lambda trial: trial.values)
-    print("\nThe best trials:" if trials[1:] else "\nThe best trial:")
-    for trial in trials:
-        scores = ", ".join(f"{k} {v:.6g}" for k, v in trial.user_attrs["objectives"].items())
-        noisy = trial.user_attrs["contended"] and "latency_ms" in options.objectives
-        chosen = shlex.join(f"{key}={value}" for key, value in trial.params.items())
-        print(f"  {scores}{' (timed while other jobs ran)' if noisy else ''}: {chosen}")
-    listed = [{"trial": t.number, "params": t.params, **t.user_attrs} for t in trials]
-    path = root / "optimization_results.yaml"
-    write_text(path, yaml.safe_dump({"format": 1, "study": study.study_name, "best": listed}))
-    print(f"File: {path}")

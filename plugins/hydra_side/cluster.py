@@ -1,4 +1,4 @@
-"""Launchers through submitit: a Slurm job array, or its stand-in on this machine."""
+"""Launch jobs through submitit: as a Slurm job array, or on its stand-in on this machine."""
 
 import logging
 import subprocess
@@ -14,8 +14,10 @@ from .base import Configured
 
 log = logging.getLogger(__name__)
 # submitit's names for what every cluster has. It wants the others with the cluster as a prefix.
-_GENERAL = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes"}
-_GENERAL |= {"name", "stderr_to_stdout"}
+_GENERAL_OPTIONS = {
+    *("timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes"),
+    *("name", "stderr_to_stdout"),
+}
 _LONGEST_PAUSE = 30.0
 
 
@@ -35,56 +37,73 @@ class LocalCluster(Configured, Launcher):
         with signals.handled(received.append):
             jobs = self._submit(job_overrides, initial_job_idx)
             log.info("Submitted %d jobs. Their output is in %s", len(jobs), jobs[0].paths.stdout)
-            waiting, pause = jobs, 0.5
-            while not received and (waiting := self._unfinished(waiting)):
-                deadline = time.monotonic() + pause
-                while not received and time.monotonic() < deadline:
-                    time.sleep(0.1)
-                pause = min(pause * 1.1, _LONGEST_PAUSE)
+            unfinished = self._wait(jobs, received)
             if received:
-                self._cancel(waiting)
+                self._cancel(unfinished)
                 signals.stop(received[0])
-        return [_returned(job) for job in jobs]
+        return [_job_return(job) for job in jobs]
 
-    def _submit(self, job_overrides: Sequence[Sequence[str]], first: int) -> list[Any]:
+    def _wait(self, jobs: list[Any], received: list[int]) -> list[Any]:
+        """Poll until all jobs have ended or a signal is in `received`. Return those left."""
+        pause = 0.5
+        while not received:
+            jobs = self._unfinished(jobs)
+            if not jobs:
+                break
+            deadline = time.monotonic() + pause
+            while not received and time.monotonic() < deadline:
+                time.sleep(0.1)
+            pause = min(pause * 1.1, _LONGEST_PAUSE)
+        return jobs
+
+    def _submit(self, job_overrides: Sequence[Sequence[str]], first_number: int) -> list[Any]:
         from runner.errors import UserError, require
         from runner.sweeps.worker import hydra_state
 
         submitit = require("submitit", "sweep")
         from ._node import Submission
 
-        options = {
-            key if key in _GENERAL else f"{self.cluster}_{key}": value
-            for key, value in self.options.items()
-        }
+        options = {self._submitit_name(key): value for key, value in self.options.items()}
         folder = options.pop(f"{self.cluster}_submitit_folder")
-        requeues = {key: options.pop(key) for key in ["slurm_max_num_timeout"] if key in options}
+        executor_options = {}
+        if "slurm_max_num_timeout" in options:
+            executor_options["slurm_max_num_timeout"] = options.pop("slurm_max_num_timeout")
+
         submission = Submission(self.worker(), hydra_state(), options["cpus_per_task"] or 1)
-        numbers = range(first, first + len(job_overrides))
+        numbers = range(first_number, first_number + len(job_overrides))
+        override_lists = [list(overrides) for overrides in job_overrides]
         try:
-            executor = submitit.AutoExecutor(folder, cluster=self.cluster, **requeues)
+            executor = submitit.AutoExecutor(folder, cluster=self.cluster, **executor_options)
             executor.update_parameters(**options)
-            return list(executor.map_array(submission, numbers, [list(o) for o in job_overrides]))
+            return list(executor.map_array(submission, numbers, override_lists))
         except (RuntimeError, ValueError, NameError) as error:
             raise UserError(f"hydra.launcher: the jobs were not taken: {error}") from error
+
+    def _submitit_name(self, option: str) -> str:
+        if option in _GENERAL_OPTIONS:
+            return option
+        return f"{self.cluster}_{option}"
 
     def _unfinished(self, jobs: list[Any]) -> list[Any]:
         return [job for job in jobs if not job.done()]
 
     def _cancel(self, jobs: list[Any]) -> None:
-        # Its own `cancel` leaves a job one second to save.
-        while jobs := self._unfinished(jobs):
+        # submitit's own `cancel` leaves a job only one second to save.
+        jobs = self._unfinished(jobs)
+        while jobs:
             for job in jobs:
                 job._process.terminate()
             time.sleep(0.5)
+            jobs = self._unfinished(jobs)
 
 
 class Slurm(LocalCluster):
     cluster = "slurm"
 
     def _unfinished(self, jobs: list[Any]) -> list[Any]:
-        """Asks squeue. submitit asks sacct, and waits for ever on a cluster with no accounting."""
-        if not (jobs := [job for job in jobs if not job.task(0).paths.result_pickle.exists()]):
+        """Ask squeue. submitit asks sacct, and waits for ever on a cluster with no accounting."""
+        jobs = [job for job in jobs if not job.task(0).paths.result_pickle.exists()]
+        if not jobs:
             return []
         array = jobs[0].job_id.partition("_")[0]
         command = ["squeue", "--noheader", "--array", "--format=%i", f"--jobs={array}"]
@@ -99,17 +118,20 @@ class Slurm(LocalCluster):
             subprocess.run(["scancel", *(job.job_id for job in jobs)])
 
 
-def _returned(job: Any) -> JobReturn:
-    from runner.sweeps.isolation import Died
-    from runner.sweeps.worker import failure
+def _job_return(job: Any) -> JobReturn:
+    """Fetch what an ended job returned, or describe why it returned nothing."""
+    from runner.sweeps.isolation import JobDied
+    from runner.sweeps.worker import failed_return
 
     task = job.task(0)
     try:
         outcome, value = task._get_outcome_and_result()
     except RuntimeError:
-        outcome, value = "error", "It was cancelled or killed, or its node failed."
+        outcome = "error"
+        value = "It was cancelled or killed, or its node failed."
     if outcome == "error":
         cause = value.strip().splitlines()[-1]
-        return failure(Died(f"Job {job.job_id} did not finish. {cause} See {task.paths.stderr}"))
+        message = f"Job {job.job_id} did not finish. {cause} See {task.paths.stderr}"
+        return failed_return(JobDied(message))
     returned: JobReturn = value
     return returned

@@ -1,4 +1,4 @@
-"""The default sweeper: every combination of the swept values."""
+"""Sweep every combination of the swept values. This is the default sweeper."""
 
 from itertools import product
 from math import prod
@@ -7,17 +7,18 @@ from hydra.core.override_parser.types import Override
 from hydra.plugins.sweeper import Sweeper
 from omegaconf import DictConfig
 
-from .base import Configured, values
+from .base import Configured, sweep_values
 
 MOST_JOBS = 10_000
 
 
 class Grid(Configured, Sweeper):
     def __init__(self, max_batch_size: int | None, params: DictConfig | None = None) -> None:
-        self.max_batch_size, self.params = max_batch_size, params
+        self.max_batch_size = max_batch_size
+        self.params = params
 
     def sweep(self, arguments: list[str]) -> int:
-        """Returns the command's exit code."""
+        """Run the grid, and return the command's exit code."""
         from runner.errors import UserError, refuse
         from runner.sweeps.sweep import Sweep
 
@@ -33,13 +34,14 @@ class Grid(Configured, Sweeper):
         jobs = sweep.prepare([list(overrides) for overrides in product(*axes)])
         if all(job.status == "failed" for job in jobs):
             refuse(str(job.error) for job in jobs)
-        step = self.max_batch_size or len(jobs)
-        for first in range(0, len(jobs), step):
-            sweep.run(jobs[first : first + step])
+        batch_size = self.max_batch_size or len(jobs)
+        for first in range(0, len(jobs), batch_size):
+            sweep.run(jobs[first : first + batch_size])
         return sweep.finish()
 
 
 def _axis(override: Override) -> list[str]:
+    """List the overrides that the grid takes in turn for one key."""
     from runner.errors import UserError
 
     if not override.is_sweep_override():
@@ -49,4 +51,5 @@ def _axis(override: Override) -> list[str]:
             f"{override.input_line}: a grid needs a list of values. List them, or add "
             "hydra/sweeper=optuna."
         )
-    return [f"{override.get_key_element()}={value}" for value in values(override, MOST_JOBS + 1)]
+    key = override.get_key_element()
+    return [f"{key}={value}" for value in sweep_values(override, MOST_JOBS + 1)]

@@ -1,10 +1,9 @@
-"""Launchers for this machine: one job after the other, or several at once through joblib."""
+"""Launch jobs on this machine: one after the other, or several at once through joblib."""
 
 import multiprocessing
 import os
 import signal
-from collections.abc import Sequence
-from itertools import takewhile
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hydra.core.utils import JobReturn
@@ -18,23 +17,25 @@ class Serial(Configured, Launcher):
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
         work = self.worker()
-        return [work(number, list(o)) for number, o in enumerate(job_overrides, initial_job_idx)]
+        numbered = enumerate(job_overrides, initial_job_idx)
+        return [work(number, list(overrides)) for number, overrides in numbered]
 
 
 class Parallel(Serial):
     """joblib gives each worker its share of the cores as its limit of threads."""
 
     def __init__(self, n_jobs: int, **options: Any) -> None:
-        self.n_jobs, self.options = n_jobs, options
+        self.n_jobs = n_jobs
+        self.options = options
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
         from runner.errors import UserError, require
-        from runner.sweeps.worker import failure, hydra_state
+        from runner.sweeps.worker import failed_return, hydra_state
         from runner.system import signals
 
-        from ._pool import begin, serve
+        from ._pool import run_in_worker, start_worker
 
         joblib = require("joblib", "sweep")
         if not self.n_jobs:
@@ -43,15 +44,22 @@ class Parallel(Serial):
             return super().launch(job_overrides, initial_job_idx)
         received: list[int] = []
 
-        def forward(number: int) -> None:
+        def forward_signal(number: int) -> None:
             received.append(number)
             if received.count(signal.SIGINT) > 1:
                 signals.stop(number)
             for worker in multiprocessing.active_children():
                 worker.terminate()
 
-        work, state = self.worker(quiet=True), hydra_state()
-        due = takewhile(lambda _: not received, enumerate(job_overrides, initial_job_idx))
+        work = self.worker(quiet=True)
+        state = hydra_state()
+
+        def calls_until_a_signal() -> Iterator[object]:
+            for number, overrides in enumerate(job_overrides, initial_job_idx):
+                if received:
+                    return
+                yield joblib.delayed(run_in_worker)(work, state, number, list(overrides))
+
         parallel = joblib.Parallel(
             self.n_jobs,
             backend="loky",
@@ -60,18 +68,18 @@ class Parallel(Serial):
             return_as="generator_unordered",
             verbose=self.options["verbose"],
             timeout=self.options["timeout"],
-            initializer=begin,
+            initializer=start_worker,
             initargs=(os.getpid(),),
         )
         returns: dict[int, JobReturn] = {}
+        # Stands for each job that has no return because the pool broke.
         lost = JobReturn()
-        with signals.handled(forward):
+        with signals.handled(forward_signal):
             try:
-                calls = (joblib.delayed(serve)(work, state, n, list(o)) for n, o in due)
-                for number, returned in parallel(calls):
+                for number, returned in parallel(calls_until_a_signal()):
                     returns[number] = returned
             except Exception as error:
-                lost = failure(error)
+                lost = failed_return(error)
         if received:
             signals.stop(received[0])
         numbers = range(initial_job_idx, initial_job_idx + len(job_overrides))

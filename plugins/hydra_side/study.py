@@ -1,4 +1,4 @@
-"""`hydra/sweeper=optuna`: a search by Optuna's ask and tell, which goes on where it stopped."""
+"""Sweep by Optuna's ask and tell (`hydra/sweeper=optuna`), going on where a study stopped."""
 
 from typing import Any
 
@@ -13,13 +13,13 @@ class Study(Configured, Sweeper):
         self.params = params
 
     def sweep(self, arguments: list[str]) -> int:
-        """Returns the command's exit code."""
+        """Run the study's trials, and return the command's exit code."""
         from runner.errors import require
 
         require("optuna", "sweep")
         from runner.sweeps.sweep import Sweep
 
-        from ._trials import search
+        from ._trials import run_study
 
         overrides = self.overrides(self.params, arguments)
-        return search(Sweep(self.context, self.task, self.config), overrides)
+        return run_study(Sweep(self.context, self.task, self.config), overrides)

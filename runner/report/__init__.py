@@ -1,1 +1,1 @@
-"""What users read: the tables on the terminal, report.csv and report.html."""
+"""Show results: the tables on the terminal, report.csv and report.html."""

@@ -1,147 +1,113 @@
-"""Which runs can be compared, what sets them apart, and which of them are best."""
+"""Decide which runs can be compared, which differ only in their seed, and what sets them apart."""
 
-import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
-import attrs
-
-from runner.report.runs import Figures, Run
+from runner.report.runs import Run
 from runner.runs import fingerprint as fp
 
-T = TypeVar("T")
-# What decides the meaning of a score or a latency. How samples are fed to training does not.
-_YARDSTICK = (
+# What decides the meaning of a score or a speed. How samples are fed to training does not.
+_COMPARISON_KEYS = (
     *("data.", "objective.metrics.", "objective.target", "trainer.limit_test_batches"),
     *("benchmark.batch_size", "benchmark.threads"),
 )
-_FEEDING = ("data.batch_size", "data.augment")
+_FEEDING_KEYS = ("data.batch_size", "data.augment")
 _MOST_RECIPE_COLUMNS = 3
 _MOST_COLUMNS = 40
 
 
-@attrs.frozen
-class Spread:
-    """The mean over seeds, and the sample's standard deviation if there are several."""
-
-    mean: float
-    deviation: float | None
-
-    @classmethod
-    def of(cls, values: Iterable[float | None]) -> "Spread | None":
-        if not (known := [value for value in values if value is not None]):
-            return None
-        return cls(statistics.fmean(known), statistics.stdev(known) if known[1:] else None)
+def comparison_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    """Pick the settings that must be equal for two runs to be compared."""
+    picked = {}
+    for key in sorted(settings):
+        if key.startswith(_COMPARISON_KEYS) and key not in _FEEDING_KEYS:
+            picked[key] = settings[key]
+    return picked
 
 
-@attrs.frozen
-class Group:
-    """Finished runs that differ only in their seed."""
+def group_comparable(runs: Iterable[Run]) -> list[list[Run]]:
+    """Group the finished runs by their data, their metric and the way they were timed."""
 
-    runs: list[Run]
+    def basis(run: Run) -> object:
+        assert run.result is not None
+        metric = run.result.metric
+        indirect = _indirect_keys(run.identity, metric)
+        return metric, run.result.mode, comparison_keys(run.identity), indirect
 
-    def spread(self, side: str, figure: str) -> Spread | None:
-        return Spread.of(getattr(getattr(run, side), figure) for run in self.runs)
-
-    def ratio(self, figure: str) -> Spread | None:
-        return Spread.of(getattr(r.float, figure) / getattr(r.packed, figure) for r in self.runs)
-
-    @property
-    def change(self) -> Spread | None:
-        """Of the score, with each run against its own float model."""
-        return Spread.of(_change(run.float, run.packed) for run in self.runs)
-
-    @property
-    def contended(self) -> bool:
-        return any(run.contended for run in self.runs)
+    return _group_by([run for run in runs if run.result], basis)
 
 
-def _change(before: Figures | None, after: Figures | None) -> float | None:
-    if before is None or after is None or before.score is None or after.score is None:
-        return None
-    return after.score - before.score
+def _indirect_keys(identity: fp.Identity, metric: str) -> dict[str, Any]:
+    """Pick the settings that decide the data or the metric from outside their own keys."""
+    model_brings_data = identity.get("data._target_", "") is None
+    picked = {}
+    for key, value in sorted(identity.items()):
+        defines_metric = metric == "loss" and key.startswith("objective.loss.")
+        names_a_file = key.startswith("model.") and "(content " in str(value)
+        defines_data = model_brings_data and (key == "model._target_" or names_a_file)
+        if defines_metric or defines_data:
+            picked[key] = value
+    return picked
 
 
-def _split(runs: Iterable[Run], key: Callable[[Run], Any]) -> list[list[Run]]:
-    found = defaultdict(list)
-    for run in runs:
-        found[repr(key(run))].append(run)
-    return list(found.values())
+def group_by_recipe(runs: Iterable[Run]) -> list[list[Run]]:
+    """Group the runs that differ only in their seed."""
 
-
-def comparison_keys(keys: dict[str, Any]) -> dict[str, Any]:
-    return {k: keys[k] for k in sorted(keys) if k.startswith(_YARDSTICK) and k not in _FEEDING}
-
-
-def comparable(runs: Iterable[Run]) -> list[list[Run]]:
-    """Finished runs by data and metric."""
-    finished = (run for run in runs if run.status == "finished")
-    return _split(
-        finished, lambda run: (run.metric, run.mode, comparison_keys(run.identity), _elsewhere(run))
-    )
-
-
-def _elsewhere(run: Run) -> dict[str, Any]:
-    """What decides the data or the metric from outside their own keys."""
-    own_data = run.identity.get("data._target_", "") is None
-    return {
-        key: value
-        for key, value in sorted(run.identity.items())
-        if (run.metric == "loss" and key.startswith("objective.loss."))
-        or (own_data and key == "model._target_")
-        or (own_data and key.startswith("model.") and "(content " in str(value))
-    }
-
-
-def recipes(runs: Iterable[Run]) -> list[Group]:
-    def key(run: Run) -> object:
+    def all_but_seed(run: Run) -> object:
+        settings = sorted(fp.without(run.identity, ("seed",)).items())
         # Without run.json, nothing shows that two runs are alike.
-        alike = sorted(fp.without(run.identity, ("seed",)).items()) or run.folder
-        return run.settings.get("name"), alike
+        return run.settings.get("name"), settings or run.folder
 
-    return [Group(group) for group in _split(runs, key)]
-
-
-def _training(run: Run) -> object:
-    return sorted(fp.without(fp.of_training(run.identity), ("seed",)).items())
+    return _group_by(runs, all_but_seed)
 
 
-def float_models(runs: Iterable[Run]) -> list[Group]:
-    """Each seed's float model counts once, at its fastest; if it can, as it was timed alone."""
+def group_by_float_model(runs: Iterable[Run]) -> list[list[Run]]:
+    """Group the runs by their training, and keep one run for each seed's float model."""
 
-    def doubt(run: Run) -> tuple[bool, float]:
-        return run.contended, run.float.latency_ms if run.float else 0
+    def training_but_seed(run: Run) -> object:
+        training = fp.of_training(run.identity)
+        return sorted(fp.without(training, ("seed",)).items())
 
-    return [
-        Group([min(same, key=doubt) for same in _split(group, _seed)])
-        for group in _split(runs, _training)
-    ]
-
-
-def _seed(run: Run) -> object:
-    return run.identity.get("seed")
+    groups = []
+    for same_training in _group_by(runs, training_but_seed):
+        by_seed = _group_by(same_training, lambda run: run.identity.get("seed"))
+        groups.append([same_seed[0] for same_seed in by_seed])
+    return groups
 
 
-def columns(runs: Iterable[Run]) -> list[str]:
-    """The settings that differ. One column names the recipe, where its keys would be too many."""
-    known = [run.settings for run in runs if run.identity]
-    counts = Counter(key for settings in known for key in settings)
+def _group_by(runs: Iterable[Run], key: Callable[[Run], object]) -> list[list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[repr(key(run))].append(run)
+    return list(groups.values())
+
+
+def differing_settings(runs: Iterable[Run]) -> list[str]:
+    """List "optimization", which names the recipe, and then the keys in which the runs differ.
+
+    The recipe's own keys are listed only if they are few and every run has them.
+    """
+    all_settings = [run.settings for run in runs if run.identity]
+    runs_with_key: Counter[str] = Counter()
     values = defaultdict(set)
-    for settings in known:
+    for settings in all_settings:
         for key, value in settings.items():
+            runs_with_key[key] += 1
             values[key].add(repr(value))
-    keys = [key for key, n in counts.most_common() if n < len(known) or len(values[key]) > 1]
-    inner = [key for key in keys if key.startswith("optimization.")]
-    shown = len(inner) <= _MOST_RECIPE_COLUMNS and all(counts[key] == len(known) for key in inner)
-    outer = [key for key in keys if key.split(".")[0] != "optimization"]
-    return ["optimization", *(inner if shown else ()), *sorted(outer[:_MOST_COLUMNS])]
 
+    recipe_keys = []
+    other_keys = []
+    for key, count in runs_with_key.most_common():
+        is_the_same_everywhere = count == len(all_settings) and len(values[key]) == 1
+        if is_the_same_everywhere or key == "optimization":
+            continue
+        if key.startswith("optimization."):
+            recipe_keys.append(key)
+        else:
+            other_keys.append(key)
 
-def pareto(items: Iterable[T], place: Callable[[T], tuple[float, float]]) -> Sequence[T]:
-    """The items that no other beats, by rising cost. `place` gives (cost, gain)."""
-    front: list[T] = []
-    for item in sorted(items, key=lambda item: (place(item)[0], -place(item)[1])):
-        if not front or place(item)[1] > place(front[-1])[1] or place(item) == place(front[-1]):
-            front.append(item)
-    return front
+    all_have_them = all(runs_with_key[key] == len(all_settings) for key in recipe_keys)
+    if len(recipe_keys) > _MOST_RECIPE_COLUMNS or not all_have_them:
+        recipe_keys = []
+    return ["optimization", *recipe_keys, *sorted(other_keys[:_MOST_COLUMNS])]

@@ -1,122 +1,183 @@
-"""The report's charts."""
+"""Choose what each of the report's charts shows."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Literal
 
 import attrs
 from rich import filesize
 
 from runner.report.charts import Axis, Chart, Dot, Line, chart
-from runner.report.comparison import Group, pareto
+from runner.report.rows import FileRow
 from runner.report.runs import Run
-from runner.report.searches import Search, Sensitivity
+from runner.report.searches import ModuleSensitivity, ReportedSearch, SearchPoint
+from runner.runs.pareto import pareto_front
 
+# How many page.css defines.
 COLOURS = 10
-_SMALL = (310, 185)
+_SMALL_CHART = (310, 185)
+_SEARCH_CHART = (560, 260)
 _MOST_CURVE_CHARTS = 6
-_SIZE = Axis(
-    "size (log scale)", True, lambda count: filesize.decimal(round(count)).replace(".0 ", " ")
-)
-_COSTS = {"bytes": _SIZE, "latency_ms": Axis("latency in ms (log scale)", True)}
+_MOST_FLOAT_LEVELS = 3
+
+
+def _size_tick(size: float) -> str:
+    return filesize.decimal(round(size)).replace(".0 ", " ")
+
+
+_SIZE_AXIS = Axis("size (log scale)", log=True, text=_size_tick)
+_SPEED_AXIS = Axis("speed-up over the float model (log scale)", log=True, text="{:.4g}x".format)
+_DIVERGENCE_AXIS = Axis("divergence", log=True, text="{:.2g}".format)
 
 
 @attrs.frozen
-class Entry:
-    """A row of a section's table, and a dot in its plots. `side` is `packed` or `float`."""
+class TradeOff:
+    """A plot of the score against size or speed. `front` holds the indices of the best rows."""
 
-    group: Group
-    side: str
+    against: Literal["size", "speed"]
+    chart: Chart | None
+    front: set[int]
+
+
+@attrs.frozen
+class CurveSource:
+    """A run whose curves are drawn, under `label` and in `colour`."""
+
+    run: Run
     label: str
-    style: str
+    colour: str
 
 
-def _dot(entry: Entry, cost: str) -> Dot | None:
-    x, y = entry.group.spread(entry.side, cost), entry.group.spread(entry.side, "score")
-    if x is None or y is None:
+def trade_offs(rows: Sequence[FileRow], metric: str, mode: str) -> list[TradeOff]:
+    """Plot each file's score against its own size, and against its own paired speed-up."""
+    return [_trade_off(rows, "size", metric, mode), _trade_off(rows, "speed", metric, mode)]
+
+
+def _trade_off(
+    rows: Sequence[FileRow], against: Literal["size", "speed"], metric: str, mode: str
+) -> TradeOff:
+    dots = {}
+    for index, row in enumerate(rows):
+        dot = _file_dot(row, against)
+        if dot:
+            dots[index] = dot
+
+    # For the front, lower is better on both axes.
+    x_axis, x_sign = {"size": (_SIZE_AXIS, 1), "speed": (_SPEED_AXIS, -1)}[against]
+    better, y_sign = {"max": ("higher", -1), "min": ("lower", 1)}[mode]
+    usable = [index for index in dots if not rows[index].rejected]
+    costs = [(x_sign * dots[index].x, y_sign * dots[index].y) for index in usable]
+    front = [usable[position] for position in pareto_front(costs, keep_ties=True)]
+
+    staircase = []
+    for first, second in pairwise(dots[index] for index in front):
+        staircase += [(first.x, first.y), (second.x, first.y), (second.x, second.y)]
+
+    # The first dots get the best places for their labels.
+    floats = [index for index in dots if rows[index].kind == "float"]
+    by_importance = dict.fromkeys([*front, *floats, *dots])
+    drawn = chart(
+        x_axis,
+        Axis(f"test {metric} ({better} is better)"),
+        dots=[dots[index] for index in by_importance],
+        lines=[Line(staircase, "front", "Pareto front")],
+        levels=[dots[index].y for index in floats[:_MOST_FLOAT_LEVELS]],
+    )
+    return TradeOff(against, drawn, set(front))
+
+
+def _file_dot(row: FileRow, against: str) -> Dot | None:
+    if row.score is None or row.bytes is None or row.speedup is None:
         return None
-    noisy = cost == "latency_ms" and entry.group.contended
-    amount = filesize.decimal(round(x.mean)) if cost == "bytes" else f"{x.mean:.3f} ms"
+    styles = [row.recipe.colour, row.kind]
+    if against == "size":
+        x = row.bytes.mean
+        amount = filesize.decimal(round(x))
+    else:
+        x = row.speedup.mean
+        amount = f"{row.marks}{x:.2f}x"
+        if row.marks:
+            styles.append("hollow")
+    if row.rejected:
+        styles.append("faint")
+    name = f"{row.recipe.label} {row.file}".strip()
     return Dot(
-        x=x.mean,
-        y=y.mean,
-        spread=y.deviation or 0,
-        style=f"{entry.style} hollow" if noisy else entry.style,
-        label=entry.label if len(entry.label) <= 28 else f"{entry.label[:13]}…{entry.label[-14:]}",
-        tip=f"{entry.label}: {y.mean:.4f} at {amount}",
+        x=x,
+        y=row.score.mean,
+        spread=row.score.deviation or 0,
+        style=" ".join(styles),
+        label=row.recipe.label,
+        short_label=f"#{row.recipe.number}",
+        tip=f"{name}: {row.score.mean:.4f} at {amount}",
     )
 
 
-def trade_off(entries: Sequence[Entry], cost: str) -> tuple[Chart | None, set[int]]:
-    """Score against `cost`, and the indices of the entries on the Pareto front."""
-    run = entries[0].group.runs[0]
-    sign = 1 if run.mode == "max" else -1
-    dots = {index: dot for index, entry in enumerate(entries) if (dot := _dot(entry, cost))}
-    front = pareto(dots, lambda index: (dots[index].x, sign * dots[index].y))
-    best = [dots[index] for index in front]
-    steps = [point for a, b in pairwise(best) for point in ((a.x, a.y), (b.x, a.y), (b.x, b.y))]
-    on_front = set(front)
-    floats = [index for index in dots if entries[index].side == "float"]
-    # Labels go to the first dots, as long as there is room.
-    order = sorted(dots, key=lambda i: (i not in on_front, entries[i].side != "float"))
-    plot = chart(
-        _COSTS[cost],
-        Axis(f"test {run.metric} ({'higher' if sign > 0 else 'lower'} is better)"),
-        [dots[index] for index in order],
-        [Line(steps, "front", "Pareto front")],
-        [dots[index].y for index in floats[:3]],
-    )
-    return plot, on_front
+def curves(sources: Sequence[CurveSource], stage: str) -> list[Chart]:
+    """Draw a chart for each metric that the runs logged in `stage`."""
+    lines_by_metric = defaultdict(list)
+    for source in sources:
+        for (curve_stage, metric), points in source.run.curves.items():
+            if curve_stage == stage:
+                lines_by_metric[metric].append(Line(points, f"curve {source.colour}", source.label))
 
-
-def curves(runs: Sequence[tuple[Run, str, str]], stage: str) -> list[Chart]:
-    """One chart for each metric that the runs logged. Each run comes with a name and a style."""
-    lines = defaultdict(list)
-    for run, name, style in runs:
-        for (at, metric), points in run.curves.items():
-            if at == stage:
-                lines[metric].append(Line(points, f"curve {style}", name))
     steps = Axis("fine-tuning step" if stage == "finetune" else "step")
-    charts = (
-        chart(steps, Axis(metric), _lone_points(lines[metric]), lines[metric], size=_SMALL)
-        for metric in list(lines)[:_MOST_CURVE_CHARTS]
-    )
-    return [found for found in charts if found]
+    charts = []
+    for metric, lines in list(lines_by_metric.items())[:_MOST_CURVE_CHARTS]:
+        drawn = chart(steps, Axis(metric), _lone_points(lines), lines, size=_SMALL_CHART)
+        if drawn:
+            charts.append(drawn)
+    return charts
+
+
+def run_curves(run: Run) -> list[Chart]:
+    """Draw one run's training curves, then its fine-tuning curves."""
+    training = curves([CurveSource(run, "train", "c0")], "train")
+    fine_tuning = curves([CurveSource(run, "finetune", "c1")], "finetune")
+    return training + fine_tuning
 
 
 def _lone_points(lines: list[Line]) -> list[Dot]:
-    alone = (line for line in lines if len(line.points) == 1)
-    return [Dot(x=a.points[0][0], y=a.points[0][1], style=a.style, tip=a.tip) for a in alone]
+    """Turn each line of a single point, which would not show, into a dot."""
+    dots = []
+    for line in lines:
+        if len(line.points) == 1:
+            [(x, y)] = line.points
+            dots.append(Dot(x=x, y=y, style=line.style, tip=line.tip))
+    return dots
 
 
-def search_curve(search: Search, metric: str) -> Chart | None:
-    known = [search.float_model] if math.isfinite(search.float_model.value) else []
-    dots = [
-        Dot(
-            x=option.bytes,
-            y=option.value,
-            tip=f"{option.label}: {option.value:.4f} at {filesize.decimal(option.bytes)}",
-            style="float" if option in known else "c1" if option.chosen else "c0",
-            label="float" if option in known else "chosen" if option.chosen else "",
-        )
-        for option in (*search.recipes, *known)
-    ]
-    line = Line([(option.bytes, option.value) for option in search.recipes], "curve c0")
-    levels = [option.value for option in known]
-    return chart(_SIZE, Axis(f"validation {metric or 'score'}"), dots, [line], levels, (560, 260))
+def search_curve(search: ReportedSearch, metric: str) -> Chart | None:
+    """Plot the validation score of each recipe that the search built against its size."""
+    dots = []
+    for recipe in search.recipes:
+        if recipe.chosen:
+            dots.append(_search_dot(recipe, ".4f", style="c1", label="chosen"))
+        else:
+            dots.append(_search_dot(recipe, ".4f", style="c0"))
+    levels = []
+    if math.isfinite(search.float_model.value):
+        dots.append(_search_dot(search.float_model, ".4f", style="float", label="float"))
+        levels.append(search.float_model.value)
+    line = Line([(recipe.bytes, recipe.value) for recipe in search.recipes], "curve c0")
+    return chart(_SIZE_AXIS, Axis(f"validation {metric}"), dots, [line], levels, _SEARCH_CHART)
 
 
-def sensitivity(module: Sensitivity) -> Chart | None:
-    """A candidate that changes nothing has no place on a log scale."""
-    dots = [
-        Dot(
-            x=option.bytes,
-            y=option.value,
-            tip=f"{option.label}: {option.value:.3g} at {filesize.decimal(option.bytes)}",
-            style="c1" if option.chosen else "c0 faint",
-        )
-        for option in sorted(module.candidates, key=lambda option: not option.chosen)
-        if 0 < option.value < math.inf
-    ]
-    return chart(_SIZE, Axis("divergence", True, "{:.2g}".format), dots, size=_SMALL)
+def sensitivity(module: ModuleSensitivity) -> Chart | None:
+    """Plot the divergence of each of a module's candidates against its size."""
+    dots = []
+    for candidate in module.candidates:
+        # A candidate that changes nothing has no place on a log scale.
+        if not 0 < candidate.value < math.inf:
+            continue
+        if candidate.chosen:
+            dots.insert(0, _search_dot(candidate, ".3g", style="c1"))
+        else:
+            dots.append(_search_dot(candidate, ".3g", style="c0 faint"))
+    return chart(_SIZE_AXIS, _DIVERGENCE_AXIS, dots, size=_SMALL_CHART)
+
+
+def _search_dot(point: SearchPoint, value_format: str, *, style: str, label: str = "") -> Dot:
+    tip = f"{point.label}: {point.value:{value_format}} at {filesize.decimal(point.bytes)}"
+    return Dot(x=point.bytes, y=point.value, tip=tip, style=style, label=label)

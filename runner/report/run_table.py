@@ -1,94 +1,130 @@
-"""The tables that tasks print."""
+"""Print what a single task found: a run's result, a plan, metrics or a benchmark."""
 
-import sys
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from rich import box, filesize
-from rich.console import Console
-from rich.table import Table
+from rich import filesize
 
-from runner.runs.results import Result
-
-_NAMES_PER_LINE = 6
-
-
-def console() -> Console:
-    """Users' text is never read as markup, and a log is never folded."""
-    width = None if sys.stdout.isatty() else 240
-    return Console(markup=False, highlight=False, emoji=False, width=width)
-
-
-def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
-    """The first `left` columns hold text, and the others numbers."""
-    table = Table(box=box.SIMPLE_HEAD)
-    for index, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if index < left else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*("" if cell is None else str(cell) for cell in row))
-    console().print(table)
+from runner.console import print_message
+from runner.console.table import Cell, print_table
+from runner.report import figures
+from runner.report.figures import format_ratio, format_score
+from runner.report.module_summary import summarize_modules
+from runner.runs.result import FailedExport, FileFigures, Result
 
 
 def show_result(result: Result, directory: Path) -> None:
-    baseline, optimized = result["baseline"], result["optimized"]
+    """Print a row for each file, then the closing lines, then the paths of the files."""
+    headings: list[Cell] = ["File", "Runs on", ("Test", result.metric), "Drop", "Agreement"]
+    headings += ["Size", "Smaller", "Latency", "Speed"]
+    rows = [_float_row(result)]
+    for file in result.files:
+        rows.append(_file_row(result, file))
+    for exporter, entry in result.exports.items():
+        if isinstance(entry, FailedExport):
+            rows.append([exporter, "export failed"])
+    print_table(headings, rows, text_columns=2)
 
-    def row(label: str, side: dict[str, Any], backend: str) -> list[object]:
-        return [
-            label,
-            backend,
-            _number(side.get("score")),
-            filesize.decimal(side["bytes"]),
-            f"{baseline['bytes'] / side['bytes']:.2f}x",
-            f"{side['latency_ms']:.3f} ms",
-            f"{baseline['latency_ms'] / side['latency_ms']:.2f}x",
-        ]
+    lines = [*_how_it_was_measured(result), *summarize_modules(result)]
+    if result.search:
+        lines += result.search.summary
+    lines += [f"Note: {text}" for text in _notes(result)]
+    lines += ["", _what_to_ship(result), "", "Files:"]
+    lines += [f"  {directory / file.file}" for file in result.files]
+    lines.append(f"  {directory / 'result.json'}")
+    print_message("\n".join(lines))
 
-    rows = [
-        row("float", baseline, baseline["backend"]),
-        row("packed", optimized, optimized["backend"]),
+
+def _float_row(result: Result) -> list[Cell]:
+    baseline = result.baseline
+    size = filesize.decimal(baseline.bytes)
+    latency = f"{baseline.latency_ms:.3f} ms"
+    return [
+        "float model",
+        baseline.backend,
+        format_score(baseline.score),
+        "",
+        "",
+        size,
+        "",
+        latency,
     ]
-    export = result.get("export") or {}
-    if "file" in export:
-        rows.append(row("exported", export, export["backend"]))
-    show_table(
-        ["Model", "Runs on", f"Test {result['metric']}", "Size", "Smaller", "Latency", "Speed"],
-        rows,
-        2,
-    )
-    benchmark, modules = result["benchmark"], result["modules"]
-    print(
-        f"Latency is for batch size {benchmark['batch_size']} on {benchmark['threads']} thread(s)."
-    )
-    print(f"{sum(bool(m['methods']) for m in modules)} of {len(modules)} modules are compressed.")
-    _grouped("Left float", {m["name"] or m["type"]: m["skipped"] for m in modules})
-    _grouped("In part", {m["name"] or m["type"]: m.get("note") for m in modules})
-    _grouped(f"Not fused in {export.get('file')}", export.get("unfused", {}))
-    for line in result.get("search", {}).get("summary", ()):
-        print(line)
-    for note in result["notes"]:
-        print(f"Note: {note}")
-    names = ["model.safetensors", export.get("file"), "result.json"]
-    print("\nFiles:", *(f"  {directory / name}" for name in names if name), sep="\n")
+
+
+def _file_row(result: Result, file: FileFigures) -> list[Cell]:
+    """Make a row whose second line holds the verdict and the uncertainties."""
+    verdict = figures.file_verdict(result, file)
+    drop = figures.score_drop(result, file)
+    speed = figures.timing_marks(result, file) + format_ratio(file.speedup)
+    return [
+        (file.file, verdict and f"  ({verdict})"),
+        file.backend,
+        format_score(file.score),
+        (format_score(drop), figures.format_error(file.drop_error)),
+        format_score(file.agreement),
+        filesize.decimal(file.bytes),
+        format_ratio(result.baseline.bytes / file.bytes),
+        f"{file.latency_ms:.3f} ms",
+        (speed, figures.format_interval(file.speedup_interval)),
+    ]
+
+
+def _how_it_was_measured(result: Result) -> list[str]:
+    scoring = []
+    if result.test_samples is not None:
+        scoring.append(f"Scores are from {figures.format_count(result.test_samples, 'sample')}.")
+    if any(file.drop_error is not None for file in result.files):
+        scoring.append("+/- is the standard error of the drop.")
+
+    race = result.benchmark
+    timed = figures.describe_timing(race.batch_size, race.threads, race.input_shapes)
+    timing = [f"Latency is for {timed}."]
+    if any(file.speedup_interval for file in result.files):
+        timing.append("Speed has its 95% interval.")
+
+    marks = "".join(figures.timing_marks(result, file) for file in result.files)
+    lines = [" ".join(scoring), " ".join(timing), *figures.legend(marks)]
+    return [line for line in lines if line]
+
+
+def _notes(result: Result) -> list[str]:
+    """Return the notes, without those that the marks' legend has just said."""
+    marks = "".join(figures.timing_marks(result, file) for file in result.files)
+    explained = set()
+    if figures.CONTENDED_MARK in marks:
+        explained.add("contended")
+    if figures.UNSTEADY_MARK in marks:
+        explained.add("unsteady")
+    return [note.text for note in result.notes if note.kind not in explained]
+
+
+def _what_to_ship(result: Result) -> str:
+    lines = []
+    for file in result.files:
+        if file.rejected:
+            lines.append(f"Do not ship {file.file}: {file.rejected}.")
+    if result.ship:
+        lines.append(f"Ship {result.ship}.")
+    else:
+        lines.append("Ship the float model: no usable file is clearly smaller or faster.")
+    return "\n".join(lines)
 
 
 def show_plan(modules: Iterable[Any], predicted: int, float_bytes: int) -> None:
-    rows = (
-        [
-            m.name or "(the model)",
-            m.type,
-            m.rule,
-            "+".join(m.methods) or "float",
-            m.skipped or m.note,
-            m.bits,
-            f"{m.sparsity:.0%}",
-            m.bytes,
-        ]
-        for m in modules
-    )
-    show_table(["Module", "Type", "Rule", "Method", "Why", "Bits", "Sparsity", "Bytes"], rows, 5)
-    print(
+    """Print what the recipe would do to each module, and the predicted size of the file."""
+    headings = ["Module", "Type", "Rule", "Method", "Why", "Bits", "Sparsity", "Bytes"]
+    rows = []
+    for module in modules:
+        name = module.name or "(the model)"
+        method = "+".join(module.methods) or "float"
+        why = module.skipped or module.note
+        sparsity = f"{module.sparsity:.0%}"
+        rows.append(
+            [name, module.type, module.rule, method, why, module.bits, sparsity, module.bytes]
+        )
+    print_table(headings, rows, text_columns=5)
+    print_message(
         f"Predicted file: {filesize.decimal(predicted)}, {float_bytes / predicted:.2f} times "
         f"smaller than the float model's {filesize.decimal(float_bytes)}. "
         "Entropy coding may save more."
@@ -96,35 +132,36 @@ def show_plan(modules: Iterable[Any], predicted: int, float_bytes: int) -> None:
 
 
 def show_benchmark(report: dict[str, Any]) -> None:
-    rows = (
-        [
-            name,
-            *(f"{times[key]:.3f}" for key in ("p50_ms", "p90_ms", "p99_ms")),
-            f"{times['samples_per_second']:,.0f}",
-        ]
-        for name, times in report["backends"].items()
-    )
-    show_table(["Backend", "p50 (ms)", "p90 (ms)", "p99 (ms)", "Throughput (samples/s)"], rows)
-    print(f"Latency is for batch size {report['batch_size']} on {report['threads']} thread(s).")
-    print(f"Parameters: {report['parameters']:,}. MACs a sample: {report['macs']:,}.")
-    for note in report["notes"]:
-        print(f"Note: {note}")
+    """Print the content of benchmark.json: the float model's backends, then the model in use."""
+    headings = ["Backend", "p50 (ms)", "p90 (ms)", "p99 (ms)", "Throughput (samples/s)", "Speed"]
+    rows = []
+    for backend, times in report.get("float_backends", {}).items():
+        rows.append(_benchmark_row(f"float model, {backend}", times))
+    for backend, times in report["backends"].items():
+        rows.append(_benchmark_row(backend, times))
+    print_table(headings, rows)
+
+    shapes = report.get("input_shapes", [])
+    timed = figures.describe_timing(report["batch_size"], report["threads"], shapes)
+    lines = [f"Latency is for {timed}."]
+    if any(times.get("speedup_interval") for times in report["backends"].values()):
+        lines.append("Speed is against the fastest float backend, with its 95% interval.")
+    if any(times.get("unsteady") for times in report["backends"].values()):
+        lines += figures.legend(figures.UNSTEADY_MARK)
+    lines.append(f"Parameters: {report['parameters']:,}. MACs a sample: {report['macs']:,}.")
+    lines += [f"Note: {note}" for note in report["notes"]]
+    print_message("\n".join(lines))
+
+
+def _benchmark_row(label: str, times: dict[str, Any]) -> list[Cell]:
+    percentiles = [f"{times[key]:.3f}" for key in ("p50_ms", "p90_ms", "p99_ms")]
+    speed = format_ratio(times.get("speedup"))
+    if times.get("unsteady"):
+        speed = figures.UNSTEADY_MARK + speed
+    interval = figures.format_interval(times.get("speedup_interval"))
+    return [label, *percentiles, f"{times['samples_per_second']:,.0f}", (speed, interval)]
 
 
 def show_metrics(metrics: dict[str, float]) -> None:
-    show_table(["Metric", "Value"], ([name, _number(value)] for name, value in metrics.items()))
-
-
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}"
-
-
-def _grouped(label: str, reasons: dict[str, str | None]) -> None:
-    """One line for each reason, with the modules that it holds for."""
-    groups = defaultdict(list)
-    for name, reason in reasons.items():
-        if reason:
-            groups[reason].append(name)
-    for reason, names in groups.items():
-        more = f" and {len(names) - _NAMES_PER_LINE} more" if names[_NAMES_PER_LINE:] else ""
-        print(f"{label}: {', '.join(names[:_NAMES_PER_LINE])}{more} ({reason})")
+    rows = [[name, format_score(value)] for name, value in metrics.items()]
+    print_table(["Metric", "Value"], rows)

@@ -1,11 +1,9 @@
-"""Reading run directories for the report. Any of their files may be missing or damaged."""
+"""Read run directories for the report. Any of their files may be missing or damaged."""
 
 import csv
-import json
 import math
 import os
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,71 +13,61 @@ from typing import Any, Literal
 import attrs
 import yaml
 
-from runner.report.searches import Search, read_search
-from runner.runs import results
+from runner.console.text import shell_command
+from runner.report.run_settings import readable_settings
+from runner.report.searches import ReportedSearch, read_search
+from runner.runs import result_file
 from runner.runs.directory import RunDirectory
-from runner.runs.fingerprint import Identity, without
+from runner.runs.fingerprint import Identity
+from runner.runs.json_files import NewerFormatError
+from runner.runs.result import Failure, Invocation, Result
 
+# Pairs of a step and a metric's value.
 Curve = list[tuple[float, float]]
-DAMAGE = (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
+
+# What reading a file of the wrong shape can raise.
+_DAMAGE = (
+    OSError,
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+)
 _POINTS_PER_CURVE = 60
-# A search's list has over a hundred keys. The report draws its entries instead.
-_CANDIDATES = "optimization.candidates"
-_RECIPE = re.compile(r"\+*optimization(=|\.(global_config\.|module_(name|type)_configs\.)?)")
-
-
-def _score(value: Any) -> float | None:
-    return float(value) if value is not None and abs(value) < 1e100 else None
-
-
-def _measured(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
-    if not (isinstance(value, int | float) and 1e-9 < value < 1e18):
-        raise ValueError(f"{field.name} is {value!r}")
-
-
-@attrs.frozen
-class Figures:
-    score: float | None = attrs.field(converter=_score)
-    val_score: float | None = attrs.field(converter=_score)
-    bytes: int = attrs.field(validator=_measured)
-    latency_ms: float = attrs.field(validator=_measured)
-    backend: str | None
-
-
-@attrs.frozen
-class Module:
-    name: str
-    type: str
-    method: str
-    bits: int
-    sparsity: float
-    bytes: int
-    kernel: str
-    remark: str
+_LARGEST_PLOTTED = 1e30
+# The `name` entry of a config.yaml, with the indented lines that continue it.
+_NAME_ENTRY = re.compile(r"^name:.*(\n( .*)?$)*", re.MULTILINE)
 
 
 @attrs.define(kw_only=True)
 class Run:
-    """`settings` is `identity` as people read it. `curves` are by stage and metric."""
+    """What the report knows of one run directory.
+
+    Attributes:
+        folder: its path from `output_root`.
+        status: "newer" means that a later release wrote it.
+        result: only a finished run has one; `error` says why the others don't.
+        settings: `identity` as people read it.
+        curves: by stage and metric.
+        search_error: why its search.json can't be shown.
+    """
 
     folder: str
-    status: Literal["finished", "failed", "damaged", "unfinished"] = "unfinished"
+    status: Literal["finished", "failed", "damaged", "newer", "unfinished"] = "unfinished"
+    result: Result | None = None
+    error: str = ""
+    invocation: Invocation = attrs.field(factory=Invocation)
     identity: Identity = attrs.field(factory=dict)
     settings: dict[str, Any] = attrs.field(factory=dict)
-    command: str = ""
-    error: str = ""
-    metric: str = ""
-    mode: str = "max"
-    float: Figures | None = None
-    packed: Figures | None = None
-    contended: bool = False
-    modules: list[Module] = attrs.field(factory=list)
-    notes: list[str] = attrs.field(factory=list)
     curves: dict[tuple[str, str], Curve] = attrs.field(factory=dict)
-    search: Search | None = None
+    search: ReportedSearch | None = None
+    search_error: str = ""
 
 
 def find_runs(root: Path) -> Iterator[Path]:
+    """Yield every run directory under `root`, but not what a run has archived."""
     for parent, folders, files in os.walk(root):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         if "run.json" in files or "result.json" in files:
@@ -88,116 +76,115 @@ def find_runs(root: Path) -> Iterator[Path]:
 
 
 def read_run(folder: Path, root: Path) -> Run:
-    files = RunDirectory(folder)
-    run = Run(folder=folder.relative_to(root).as_posix())
-    with suppress(*DAMAGE):
-        if state := files.state(strict=False):
-            run.identity = dict(state.identity.items())
-    try:
-        run = _with_result(run, results.read(files.result))
-    except FileNotFoundError:
-        run.error = "It has no result: it is under way, or was stopped."
-    except DAMAGE as error:
-        run.status, run.error = "damaged", f"result.json is damaged: {error}"
-    if not run.command and files.config.exists():
-        run.command = shlex.join(["runner", "--config-dir", str(folder), "--config-name", "config"])
-    run.settings = _settings(run, files.config)
-    with suppress(*DAMAGE, csv.Error):
-        run.curves = _curves(files.metrics)
+    """Read all that can be read of a run. This changes none of its files."""
+    directory = RunDirectory(folder)
+    run = Run(folder=folder.relative_to(root).as_posix(), identity=_read_identity(directory))
+    _read_outcome(directory, run)
+    if not run.invocation.command and directory.config.exists():
+        command = shell_command(["runner", "--config-dir", str(folder), "--config-name", "config"])
+        run.invocation = attrs.evolve(run.invocation, command=command)
+
+    with suppress(*_DAMAGE, yaml.YAMLError):
+        run.settings["name"] = _read_name(directory.config)
+    run.settings |= readable_settings(run.identity, run.invocation.recipe)
+    with suppress(*_DAMAGE, csv.Error):
+        run.curves = _read_curves(directory.metrics)
     try:
         run.search = read_search(folder / "optimization" / "search.json")
-    except (*DAMAGE, IndexError) as error:
-        run.notes.append(f"optimization/search.json is damaged: {error}")
+    except NewerFormatError as error:
+        run.search_error = str(error)
+    except _DAMAGE as error:
+        run.search_error = f"optimization/search.json is damaged: {error}"
     return run
 
 
-def _with_result(run: Run, result: results.Result) -> Run:
-    run = attrs.evolve(run, status=result["status"], command=str(result.get("command") or ""))
-    if run.status == "failed":
-        return attrs.evolve(run, error=str(result.get("error")))
-    float_, packed = (
-        Figures(*map(result[side].get, attrs.fields_dict(Figures)))
-        for side in ("baseline", "optimized")
-    )
-    return attrs.evolve(
-        run,
-        metric=str(result["metric"]),
-        mode="min" if result.get("mode") == "min" else "max",
-        float=float_,
-        packed=packed,
-        contended=bool(result.get("benchmark", {}).get("contended")),
-        modules=[_module(row) for row in result.get("modules", [])],
-        notes=[str(note) for note in result.get("notes", [])],
-    )
+def _read_identity(directory: RunDirectory) -> Identity:
+    with suppress(*_DAMAGE):
+        state = directory.state(strict=False)
+        if state:
+            return dict(state.identity.items())
+    return {}
 
 
-def _module(row: dict[str, Any]) -> Module:
-    remarks = (row.get(key) for key in ("skipped", "note", "no_kernel"))
-    return Module(
-        name=str(row["name"] or "(the model)"),
-        type=str(row["type"]),
-        method=" + ".join(row["methods"]) or "float",
-        bits=int(row["bits"]),
-        sparsity=float(row["sparsity"]),
-        bytes=int(row["bytes"]),
-        kernel=str(row.get("kernel") or ""),
-        remark="; ".join(filter(None, remarks)),
-    )
+def _read_outcome(directory: RunDirectory, run: Run) -> None:
+    """Set the run's status, and its result or its error."""
+    try:
+        outcome = result_file.read(directory.result)
+    except FileNotFoundError:
+        run.error = "It has no result: it is under way, or was stopped."
+        return
+    except NewerFormatError:
+        run.status = "newer"
+        run.error = "A newer release of Shrink Runner wrote its result.json. Upgrade to read it."
+        return
+    except _DAMAGE as error:
+        run.status = "damaged"
+        run.error = f"result.json is damaged: {error}"
+        return
+
+    run.invocation = outcome.invocation
+    if isinstance(outcome, Failure):
+        run.status = "failed"
+        run.error = outcome.error
+        return
+    damaged = _damaged_file(directory, outcome, has_digest=bool(run.identity))
+    if damaged:
+        run.status = "damaged"
+        run.error = f"{damaged} is damaged or missing. The run's command makes it again."
+        return
+    run.status = "finished"
+    run.result = outcome
 
 
-def _settings(run: Run, config: Path) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _damaged_file(directory: RunDirectory, result: Result, *, has_digest: bool) -> str | None:
+    """Name a file that is not the one that the result describes."""
+    for file in result.files:
+        try:
+            if file is result.packed and has_digest:
+                is_whole = directory.packed_is_whole()
+            else:
+                is_whole = _has_size(directory.path / file.file, file.bytes)
+        except _DAMAGE:
+            is_whole = False
+        if not is_whole:
+            return file.file
+    return None
+
+
+def _has_size(path: Path, size: int) -> bool:
+    return path.stat().st_size == size
+
+
+def _read_name(config: Path) -> str:
     # Parsing the whole file would take longer than all the rest of a run's report.
-    with suppress(*DAMAGE, yaml.YAMLError):
-        if entry := re.search(r"^name:.*(\n( .*)?$)*", config.read_text("utf-8"), re.MULTILINE):
-            found["name"] = str(yaml.safe_load(entry[0])["name"])
-    for key, value in run.identity.items():
-        parent, _, last = key.rpartition(".")
-        if key.startswith(_CANDIDATES):
-            continue
-        if key == "data._target_" and value is None:
-            found["data"] = "from_model"
-        elif last == "_target_":
-            found[parent] = re.sub(r"^\S*\.", "", str(value))
-        elif last.isdigit() and not key.startswith("optimization."):
-            found[parent] = f"{found[parent]}, {value}" if parent in found else str(value)
-        else:
-            found[key] = value if isinstance(value, str | int | float) else json.dumps(value)
-    if recipe := _recipe(run):
-        found["optimization"] = recipe
-    return found
+    entry = _NAME_ENTRY.search(config.read_text("utf-8"))
+    if entry is None:
+        raise ValueError(f"{config} has no name")
+    return str(yaml.safe_load(entry[0])["name"])
 
 
-def _recipe(run: Run) -> str:
-    """The recipe as the command names it, else by what it holds."""
-    words: list[str] = []
-    with suppress(ValueError):
-        words = [word for word in shlex.split(run.command) if _RECIPE.match(word)]
-    if run.identity and not any(word.startswith("optimization=") for word in words):
-        held = {key: value for key, value in run.identity.items() if _RECIPE.match(key)}
-        if any(key.startswith(_CANDIDATES) for key in held):
-            # Null is "float" in a rule, and "no limit" in a budget.
-            unset = [key for key, value in held.items() if value is None and key.count(".") == 1]
-            held = without(held, (_CANDIDATES, *unset))
-            words = ["auto"]
-        else:
-            words = [] if held else ["none"]
-        words += [f"{key}={json.dumps(value)}" for key, value in held.items()]
-    return " ".join(_RECIPE.sub("", word, 1) for word in words)
-
-
-def _curves(path: Path) -> dict[tuple[str, str], Curve]:
-    found: dict[tuple[str, str], Curve] = defaultdict(list)
+def _read_curves(path: Path) -> dict[tuple[str, str], Curve]:
+    curves: dict[tuple[str, str], Curve] = defaultdict(list)
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         for row in csv.DictReader(file):
-            step, stage, _ = row.pop("step"), row.pop("stage"), row.pop("epoch")
-            for name, value in row.items():
+            del row["epoch"]
+            step = row.pop("step")
+            stage = "finetune" if row.pop("stage") == "finetune" else "train"
+            for metric, value in row.items():
                 with suppress(TypeError, ValueError):
                     point = (float(step), float(value))
-                    if abs(point[0]) < 1e30 and abs(point[1]) < 1e30:
-                        found["finetune" if stage == "finetune" else "train", name].append(point)
-    # Counted from the end, so that the last point stays.
-    return {
-        key: points[:: -math.ceil(len(points) / _POINTS_PER_CURVE)][::-1]
-        for key, points in found.items()
-    }
+                    if is_plottable(point[0]) and is_plottable(point[1]):
+                        curves[stage, metric].append(point)
+    return {key: _thinned(points) for key, points in curves.items()}
+
+
+def is_plottable(value: float) -> bool:
+    """Tell whether a value is small enough to compute an axis with. NaN is not."""
+    return abs(value) < _LARGEST_PLOTTED
+
+
+def _thinned(points: Curve) -> Curve:
+    """Keep every n-th point, counted from the end so that the last one stays."""
+    stride = math.ceil(len(points) / _POINTS_PER_CURVE)
+    from_the_end = points[::-stride]
+    return from_the_end[::-1]

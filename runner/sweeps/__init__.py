@@ -1,1 +1,1 @@
-"""Running many jobs, each in a process of its own."""
+"""Run many jobs, each in a process of its own."""

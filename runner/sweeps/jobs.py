@@ -1,29 +1,29 @@
-"""A job as the sweep sees it: its command, its directory, and how it ended."""
+"""Describe a job as the sweep sees it: its command, its directory, and how it ended."""
 
 import re
-import shlex
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import attrs
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.settings import check, resolved
+from runner.console.text import shell_command
 from runner.errors import UserError
 from runner.hydra_app.compose import PRIMARY
 from runner.pipeline.tasks import execute, finished_result, record_failure
 from runner.runs import fingerprint as fp
 from runner.runs.directory import RunDirectory, directory_for
+from runner.runs.result import Invocation, recipe_label
 
-_OF_THE_SWEEP = re.compile(r"[+~]*hydra[./](launcher|sweeper|sweep|mode)\b")
-ONE_DIRECTORY = "run: it names one directory, so it can't serve a sweep. Set output_root instead."
+_SWEEP_OVERRIDE = re.compile(r"[+~]*hydra[./](launcher|sweeper|sweep|mode)\b")
 
 
 @attrs.frozen
@@ -32,25 +32,40 @@ class Task:
 
     flags: Sequence[str]
 
-    def command(self, overrides: Sequence[str]) -> str:
-        """The line that repeats a job as a single run."""
-        own = [override for override in overrides if not _OF_THE_SWEEP.match(override)]
-        return shlex.join([PRIMARY, *self.flags, *own])
+    def invocation(self, overrides: Sequence[str]) -> Invocation:
+        """Describe a job by the command that repeats it as a single run, and by its recipe."""
+        own = [override for override in overrides if not _SWEEP_OVERRIDE.match(override)]
+        command = shell_command([PRIMARY, *self.flags, *own])
+        return Invocation(command=command, recipe=recipe_label(own))
 
     def __call__(self, config: DictConfig) -> float | None:
-        """Returns the validation score, for sweepers that search by it."""
+        """Do the job. Return the validation score, for sweepers that search by it."""
         given = HydraConfig.get().overrides
-        result = execute(config, self.command([*given.task, *given.hydra]))
-        score: float | None = result.get("optimized", {}).get("val_score")
-        return score
+        overrides = _as_typed(given.task) + _as_typed(given.hydra)
+        result = execute(config, self.invocation(overrides))
+        if result is None:
+            return None
+        return result.optimized.val_score
+
+
+def _as_typed(overrides: object) -> list[str]:
+    """Read Hydra's list of overrides without resolving or unescaping the `${...}` in them."""
+    return cast(list[str], OmegaConf.to_container(overrides, resolve=False))
 
 
 @attrs.define(kw_only=True)
 class Job:
-    """`skipped` is finished by an earlier command. `baseline` names the float model it needs."""
+    """One job of a sweep.
+
+    Attributes:
+        root: its `output_root`.
+        trains: its task is `train`, so it has a result.
+        baseline: the fingerprint of the float model that it needs.
+        status: "skipped" means that an earlier command finished it.
+    """
 
     overrides: list[str]
-    command: str
+    invocation: Invocation
     root: Path
     directory: Path
     trains: bool = True
@@ -58,39 +73,58 @@ class Job:
     status: Literal["due", "skipped", "finished", "failed"] = "due"
     error: Exception | None = None
 
-    def record(self) -> None:
+    def fail(self, error: Exception) -> None:
+        self.status = "failed"
+        self.error = error
+
+    def save_failure(self) -> None:
         """Put the failure into the job's directory, which a dead process could not."""
         with suppress(OSError):
             self.directory.mkdir(parents=True, exist_ok=True)
-            entry = f"[{__name__}][ERROR] {self.error}\n".encode(errors="replace")
-            with (self.directory / "runner.log").open("ab+") as file:
-                file.seek(max(file.tell() - len(entry), 0))
-                if file.read() != entry:
-                    file.write(f"[{datetime.now():%F %T}]".encode() + entry)
+            _log_once(self.directory / "runner.log", f"[{__name__}][ERROR] {self.error}\n")
         if self.trains:
-            record_failure(RunDirectory(self.directory), str(self.error), self.command)
+            record_failure(RunDirectory(self.directory), str(self.error), self.invocation)
+
+
+def _log_once(path: Path, line: str) -> None:
+    """Append a line, unless the log ends with it: the worker and the sweep both save a failure."""
+    entry = line.encode(errors="replace")
+    with path.open("ab+") as file:
+        file.seek(max(file.tell() - len(entry), 0))
+        if file.read() != entry:
+            file.write(f"[{datetime.now():%F %T}]".encode() + entry)
 
 
 def prepare(loader: ConfigLoader, sweep: DictConfig, task: Task, overrides: list[str]) -> Job:
     """Compose and check a job, and see whether it is finished. This does not import torch."""
     root = Path(sweep.hydra.sweep.dir)
-    command = task.command([*overrides, *sweep.hydra.overrides.hydra])
+    invocation = task.invocation(overrides + _as_typed(sweep.hydra.overrides.hydra))
     # A config that can't be read has no fingerprint, so its failure is filed by its command.
-    aside = root / f"invalid-{fp.fingerprint({'command': command})}"
-    job = Job(overrides=overrides, command=command, root=root, directory=aside)
+    if_invalid = root / f"invalid-{fp.fingerprint({'command': invocation.command})}"
+    job = Job(overrides=overrides, invocation=invocation, root=root, directory=if_invalid)
     try:
-        settings = check(resolved(loader.load_sweep_config(sweep, overrides)))
-        if settings.run:
-            raise UserError(ONE_DIRECTORY)
-        if settings.task == "report":
-            raise UserError("task: report is no job of a sweep. Every sweep ends with one.")
-        job.root, job.directory = Path(settings.output_root), directory_for(settings)
-        job.trains = settings.task == "train"
-        job.baseline = fp.fingerprint(fp.of_training(fp.identity(settings)))
-        if job.trains and finished_result(settings, RunDirectory(job.directory)):
-            job.status = "skipped"
+        _locate(job, loader.load_sweep_config(sweep, overrides))
     except (UserError, OmegaConfBaseException, OSError) as error:
-        job.status, job.error = "failed", UserError(str(error))
-    if job.directory != aside and not (aside / "run.json").exists():
-        shutil.rmtree(aside, ignore_errors=True)
+        job.fail(UserError(str(error)))
+
+    # The job has a directory of its own, so a failure that was filed by its command is outdated.
+    if job.directory != if_invalid and not (if_invalid / "run.json").exists():
+        shutil.rmtree(if_invalid, ignore_errors=True)
     return job
+
+
+def _locate(job: Job, config: DictConfig) -> None:
+    """Fill in the job's directory and its float model, and mark it if it is finished."""
+    settings = check(resolved(config))
+    if settings.run:
+        raise UserError(
+            "run: it names one directory, so it can't serve a sweep. Set output_root instead."
+        )
+    if settings.task == "report":
+        raise UserError("task: report is no job of a sweep. Every sweep ends with one.")
+    job.directory = directory_for(settings)
+    job.root = Path(settings.output_root)
+    job.trains = settings.task == "train"
+    job.baseline = fp.fingerprint(fp.of_training(fp.identity(settings)))
+    if job.trains and finished_result(settings, RunDirectory(job.directory)):
+        job.status = "skipped"

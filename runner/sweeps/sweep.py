@@ -1,8 +1,6 @@
-"""What every sweeper does with its jobs: skip the finished, launch the rest, sum them up."""
+"""Do what every sweeper does with its jobs: skip the finished, launch the rest, sum them up."""
 
 import logging
-import sys
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,17 +9,21 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
+from runner.console import print_error
 from runner.console.progress import track
 from runner.errors import UserError
 from runner.hydra_app.batch_loader import BatchLoader
 from runner.report import sweep_table
 from runner.report.write import write_report
+from runner.runs.result import Result
 from runner.sweeps.jobs import Job, Task, prepare
 
 log = logging.getLogger(__name__)
 
 
 class Sweep:
+    """The jobs of one command. A sweeper calls `prepare` and `run` in turns, then `finish`."""
+
     def __init__(self, context: HydraContext, task: Task, config: DictConfig) -> None:
         folders = OmegaConf.to_container(config.hydra.sweep)
         if folders != {"dir": "${output_root}", "subdir": "${run_directory:name}"}:
@@ -29,12 +31,15 @@ class Sweep:
                 "hydra.sweep: a job's directory is named after its config, so that it is found "
                 "again. Set output_root and name instead."
             )
-        self.context, self.task, self.config = context, task, config
+        self.context = context
+        self.task = task
+        self.config = config
         self.jobs: list[Job] = []
         self._launcher = Plugins.instance().instantiate_launcher(context, task, config)
         self._launched = 0
 
     def prepare(self, batch: Sequence[list[str]]) -> list[Job]:
+        """Make a job of each list of overrides. One whose config is wrong is already failed."""
         loader = BatchLoader(self.context.config_loader.get_search_path())
         return [
             prepare(loader, self.config, self.task, overrides)
@@ -42,70 +47,92 @@ class Sweep:
         ]
 
     def run(self, jobs: Sequence[Job]) -> None:
-        """Leaves each job finished, skipped or failed."""
+        """Launch the jobs that are due, and leave each job finished, skipped or failed."""
         self.jobs += jobs
-        # Jobs that differ only in what can't change a result are one run.
-        first: dict[object, Job] = {}
         for job in jobs:
             if job.status == "failed":
-                log.error("%s\n%s", job.command, job.error)
-                job.record()
-            elif job.status == "due":
-                first.setdefault(job.directory if job.trains else job.command, job)
-        if due := _baselines_first(list(first.values())):
-            returns = self._launcher.launch([job.overrides for job in due], self._launched)
-            self._launched += len(due)
-            for job, returned in zip(due, returns, strict=True):
-                _settle(job, returned)
+                log.error("%s\n%s", job.invocation.command, job.error)
+                job.save_failure()
+
+        # Jobs that differ only in what can't change a result are one run: the first does it.
+        twins: dict[Path | str, list[Job]] = {}
         for job in jobs:
             if job.status == "due":
-                twin = first[job.directory if job.trains else job.command]
-                job.status, job.error, job.directory = twin.status, twin.error, twin.directory
+                same_work = job.directory if job.trains else job.invocation.command
+                twins.setdefault(same_work, []).append(job)
+        self._launch([first for first, *_ in twins.values()])
+
+        for first, *others in twins.values():
+            for job in others:
+                job.status = first.status
+                job.error = first.error
+                job.directory = first.directory
+
+    def _launch(self, jobs: list[Job]) -> None:
+        if not jobs:
+            return
+        jobs = _baselines_first(jobs)
+        returns = self._launcher.launch([job.overrides for job in jobs], self._launched)
+        self._launched += len(jobs)
+        for job, returned in zip(jobs, returns, strict=True):
+            _take_outcome(job, returned)
 
     def finish(self) -> int:
-        """Print the table and the failures, write the report, and return the exit code."""
+        """Write the report, print the table and the failures, and return the exit code."""
         roots = dict.fromkeys(job.root for job in self.jobs if job.trains)
-        runs = {root / run.folder: run for root in roots for run in write_report(root)}
-        shared = set.intersection(*(set(job.overrides) for job in self.jobs)) if self.jobs else ()
-        sweep_table.show_runs(
-            [
-                (
-                    " ".join(o for o in job.overrides if o not in shared) or job.directory.name,
-                    job.status,
-                    runs.get(job.directory) if job.trains and not job.error else None,
-                )
-                for job in self.jobs
-            ]
-        )
+        results = {}
         for root in roots:
-            sweep_table.show_files(root)
+            for run in write_report(root):
+                results[root / run.folder] = run.result
+        sweep_table.show_runs(self._listed(results))
+        for root in roots:
+            sweep_table.show_report_files(root)
+
         failed = [job for job in self.jobs if job.status == "failed"]
         if not failed:
             return 0
         count = f"{len(failed)} of {len(self.jobs)} jobs"
-        print(f"\n{count} failed. The same command tries again.", file=sys.stderr)
+        print_error(f"\n{count} failed. The same command tries again.")
         for job in failed:
-            sweep_table.show_failure(job.command, str(job.error), job.directory)
-        return 2 if all(isinstance(job.error, UserError) for job in failed) else 1
+            sweep_table.show_failure(job.invocation.command, str(job.error), job.directory)
+        if all(isinstance(job.error, UserError) for job in failed):
+            return 2
+        return 1
+
+    def _listed(self, results: dict[Path, Result | None]) -> list[sweep_table.ListedRun]:
+        """Label each job by the overrides that set it apart. `results` are by directory."""
+        if not self.jobs:
+            return []
+        shared = set.intersection(*(set(job.overrides) for job in self.jobs))
+        listed = []
+        for job in self.jobs:
+            own = [override for override in job.overrides if override not in shared]
+            label = " ".join(own) or job.directory.name
+            result = None
+            if job.trains and not job.error:
+                result = results.get(job.directory)
+            listed.append(sweep_table.ListedRun(label, job.status, result))
+        return listed
 
 
 def _baselines_first(jobs: list[Job]) -> list[Job]:
-    """One job of each float model first: parallel workers then train rather than wait."""
-    seen: Counter[str] = Counter()
+    """Put one job of each float model first, so that parallel workers train rather than wait."""
+    trainers: dict[str, Job] = {}
+    followers = []
+    for job in jobs:
+        if job.baseline in trainers:
+            followers.append(job)
+        else:
+            trainers[job.baseline] = job
+    return [*trainers.values(), *followers]
 
-    def turn(job: Job) -> bool:
-        seen[job.baseline] += 1
-        return seen[job.baseline] > 1
 
-    return sorted(jobs, key=turn)
-
-
-def _settle(job: Job, returned: JobReturn) -> None:
+def _take_outcome(job: Job, returned: JobReturn) -> None:
     # A file that the config names may have changed since the job was checked.
-    if returned.hydra_cfg and (used := returned.hydra_cfg.hydra.runtime.output_dir):
-        job.directory = job.root / Path(used).name
+    if returned.hydra_cfg and returned.hydra_cfg.hydra.runtime.output_dir:
+        job.directory = job.root / returned.hydra_cfg.hydra.runtime.output_dir
     if returned.status == JobStatus.COMPLETED:
         job.status = "finished"
     else:
-        job.status, job.error = "failed", returned._return_value
-        job.record()
+        job.fail(returned._return_value)
+        job.save_failure()

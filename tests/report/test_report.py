@@ -3,7 +3,6 @@ import os
 import re
 import shutil
 import subprocess
-from html.parser import HTMLParser
 
 import pytest
 from hypothesis import example, given, settings
@@ -11,55 +10,13 @@ from hypothesis import strategies as st
 
 from runner.report import sweep_table as terminal
 from runner.report.charts import Axis, Dot, chart
-from runner.report.comparison import pareto
 from runner.report.write import write_report
 from tests.command import run
 from tests.report.made_up import write_run
+from tests.report.page import Page, report
 from tests.sweeps.project import rows
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "../../up", "x " * 150 + "x", '"><img src=x>']
-
-
-class Page(HTMLParser):
-    """The page's tags, its text, and the rows of its tables of recipes."""
-
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.text, self.tables, self._in_row, self._compares = [], "", [], False, False
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.append((tag, dict(attrs)))
-        if tag == "section":
-            self._compares = ("class", "comparison") in attrs
-            self.tables += [[]] * self._compares
-        elif self._compares and tag == "tr":
-            self.tables[-1].append([])
-            self._in_row = True
-        elif self._in_row and tag in ("td", "th"):
-            self.tables[-1][-1].append("")
-
-    def handle_endtag(self, tag):
-        self._in_row &= tag != "tr"
-
-    def handle_data(self, data):
-        self.text += data
-        if self._in_row and self.tables[-1][-1]:
-            self.tables[-1][-1][-1] += data
-
-    def table(self, index=0):
-        header, *body = ([" ".join(c.split()) for c in row] for row in self.tables[index])
-        return {row[0]: dict(zip(header, row, strict=True)) for row in body}
-
-
-@pytest.fixture
-def root(tmp_path):
-    return tmp_path / "outputs"
-
-
-def report(root):
-    write_report(root)
-    return Page(root / "report.html")
 
 
 def test_seeds_are_averaged_and_the_front_is_marked(root):
@@ -68,15 +25,15 @@ def test_seeds_are_averaged_and_the_front_is_marked(root):
     write_run(root, "b", "int4", score=0.85, size=50, latency=4.0, contended=True)
     write_run(root, "c", "prune", score=0.80, size=60, latency=0.5)
     table = report(root).table()
-    assert (table["int8"]["accuracy"], table["int8"]["Seeds"]) == ("0.9200 ± 0.0200", "3")
+    assert (table["int8"]["accuracy"], table["int8"]["Seeds"]) == ("0.9200 sd 0.0200", "3")
     assert (table["int4"]["Smaller"], table["int4"]["Speed"]) == ("8.00×", "*0.50×")  # noqa: RUF001
     assert {recipe: row["Pareto front"] for recipe, row in table.items()} == {
         "int4": "size",
-        "prune": "latency",
-        "int8": "size latency",
-        "float baseline": "size latency",
+        "prune": "speed",
+        "int8": "size speed",
+        "float model": "size speed",
     }
-    assert table["float baseline"]["Seeds"] == "3"
+    assert table["float model"]["Seeds"] == "3"
     assert [row["score"] for row in rows(root.parent)] == ["0.9", "0.92", "0.94", "0.85", "0.8"]
 
 
@@ -122,8 +79,12 @@ def test_the_terminal_tells_of_float_modules_and_of_each_note_once(root, capsys)
         path = write_run(root, folder) / "result.json"
         result = json.loads(path.read_text())
         result["modules"][0]["methods"] = []
-        path.write_text(json.dumps({**result, "notes": ["The export failed."]}))
-    terminal.show_runs([(run.folder, run.status, run) for run in write_report(root)])
+        path.write_text(
+            json.dumps({**result, "notes": ["The export failed."], "note_kinds": ["other"]})
+        )
+    terminal.show_runs(
+        [terminal.ListedRun(r.folder, r.status, r.result) for r in write_report(root)]
+    )
     output = capsys.readouterr().out
     assert output.count("3 of 4") == 2 and "Note on a and 1 more: The export failed." in output
 
@@ -135,7 +96,6 @@ def test_the_terminal_tells_of_float_modules_and_of_each_note_once(root, capsys)
         lambda text: "",
         lambda text: "\0" * 500,
         lambda text: "[" * 100_000,
-        lambda text: text.replace('"format": 1', '"format": 99'),
         lambda text: text.replace('"bytes": 100', '"bytes": 0'),
         lambda text: text.replace('"latency_ms": 1.0', '"latency_ms": NaN'),
         lambda text: text.replace('"score": 0.9,', '"score": "good",'),
@@ -192,7 +152,9 @@ def test_a_search_shows_its_curve_and_each_module(root):
     folder.mkdir()
     (folder / "search.json").write_text(json.dumps(search))
     text = report(root).text
-    assert all(x in text for x in ("wte, lm_head", "quantize <4>: 0.003 at 40 B", "0.9471 at 77 B"))
+    assert all(
+        x in text for x in ("wte, lm_head", "quantize <4>: 0.003 at 40 bytes", "0.9471 at 77 bytes")
+    )
 
 
 def test_the_task_reports_on_all_runs_but_not_on_archived_ones(root):
@@ -203,15 +165,6 @@ def test_the_task_reports_on_all_runs_but_not_on_archived_ones(root):
     assert [row["run"] for row in rows(root.parent)] == ["mine/a"]
     assert "sweeps nothing" in run(root.parent, "-m", "task=report", "seed=0,1", code=2).output
     assert "can't be read" in run(root.parent, "task=report", "seed=[", code=2).output
-
-
-@settings(derandomize=True)
-@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5))))
-def test_the_front_is_what_nothing_beats(points):
-    def beaten(p):
-        return any(q != p and q[0] <= p[0] and q[1] >= p[1] for q in points)
-
-    assert pareto(points, lambda point: point) == sorted(p for p in points if not beaten(p))
 
 
 @settings(derandomize=True)
@@ -242,5 +195,5 @@ def test_a_browser_sorts_the_table(root, tmp_path):
     flags += " --no-sandbox" * (os.geteuid() == 0)
     command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
     page.write_text(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
-    assert list(Page(page).table()) == ["b", "c", "a", "float baseline"]
+    assert list(Page(page).table()) == ["b", "c", "a", "float model"]
     assert re.search("<title>(.*?)<", page.read_text())[1] == "safe"

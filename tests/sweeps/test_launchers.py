@@ -58,7 +58,6 @@ main(["-m", "seed=range(20000)"])
     assert ended.stderr.startswith("Error: The grid has more than"), ended.stderr
 
 
-@pytest.mark.optional
 def test_joblib_shares_the_cores_and_the_baseline_and_survives_a_death(folder, alone):
     (folder / "armed").touch()
     grid = ("callbacks.fault.kind=die_once", "optimization=int8,none,int4")
@@ -93,7 +92,6 @@ def test_a_signal_stops_the_workers_of_joblib(folder, alone, number):
     assert number == signal.SIGKILL or len(steps(folder)) == alone[2]
 
 
-@pytest.mark.optional
 def test_submitit_local_goes_on_after_a_notice(folder, alone):
     (folder / "armed").touch()
     job = ("callbacks.fault.kind=wait", "optimization=int4")
