@@ -11,7 +11,6 @@ from rich import filesize
 from runner.console import print_error, print_message
 from runner.console.table import Cell, print_table
 from runner.console.text import escape_line
-from runner.errors import UserError
 from runner.report import figures
 from runner.report.figures import format_ratio, format_score
 from runner.report.module_summary import count_compressed
@@ -35,8 +34,6 @@ class ListedRun:
 
 def show_report(root: Path) -> None:
     """Write report.html and report.csv for all runs under `root`, and print their table."""
-    if not root.is_dir():
-        raise UserError(f'output_root: "{root}" is not a folder. Name the one that holds the runs.')
     runs = write_report(root)
     show_runs([ListedRun(_label(run), run.status, run.result) for run in runs])
     for run in runs:
