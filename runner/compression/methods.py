@@ -55,19 +55,19 @@ class Method:
     """What pruners and codecs have in common."""
 
     def needs(self) -> set[Need]:
-        """What calibration has to measure for this method."""
+        """Return what calibration has to measure for this method."""
         return set()
 
     def objection(self, layer: Layer) -> str | None:
-        """Why this method can't serve the layer, if so."""
+        """Say why this method can't compress the layer, or return None if it can."""
         return None
 
     def substitute(self, layer: Layer) -> Self | None:
-        """Settings that do serve a layer with an objection, used if no rule singles it out."""
+        """Offer settings that avoid an objection, used if no rule singles the layer out."""
         return None
 
     def shared(self) -> dict[str, Any]:
-        """The settings that have to be the same in all modules that use this method."""
+        """Return the settings that have to be the same in all modules that use this method."""
         return {}
 
 
@@ -78,22 +78,22 @@ class Pruner(Method, ABC):
 
     @abstractmethod
     def mask(self, matrix: Tensor, sparsity: float, layer: Layer) -> Tensor:
-        """Bool [rows, columns], with at least the fraction `sparsity` false."""
+        """Choose the weights to keep: bool [rows, columns], at least `sparsity` of it false."""
 
     def prune(
         self, matrix: Tensor, sparsity: float, layer: Layer, evidence: CalibrationStats
     ) -> tuple[Tensor, Tensor]:
-        """The matrix, perhaps adjusted to make up for what is pruned, and its mask."""
+        """Return the matrix, perhaps adjusted to make up for what is pruned, and its mask."""
         return matrix, self.mask(matrix, sparsity, layer)
 
     def sparsity_at(self, progress: float) -> float:
-        """The schedule. The mask is chosen anew whenever this changes."""
+        """Return the sparsity at `progress`, 0 to 1. Each change of it chooses a new mask."""
         return self.sparsity
 
     def share_out(
         self, sparsity: float, matrices: Sequence[Tensor], layers: Sequence[Layer]
     ) -> list[float]:
-        """Each weight's sparsity, given all the weights that have these same settings."""
+        """Return each weight's sparsity, given all the weights that have these same settings."""
         return [sparsity] * len(layers)
 
 
@@ -104,10 +104,10 @@ class Codec(Method, ABC):
 
     @abstractmethod
     def encode(self, matrix: Tensor, state: State) -> PackedWeight:
-        """The packed form of the matrix. It must not change `state`, and need not mask."""
+        """Pack the matrix. This must not change `state`, and need not apply the mask."""
 
     def allocate(self, layer: Layer) -> dict[str, Tensor]:
-        """The tensors of `state`, in their final shapes. A `Parameter` among them is trained."""
+        """Create the tensors of `state`, in their final shapes. A `Parameter` is trained."""
         return {}
 
     def fit(self, matrix: Tensor, state: State, evidence: CalibrationStats) -> Tensor:
@@ -118,22 +118,23 @@ class Codec(Method, ABC):
         """Let `state` follow the weights, once before each optimizer step."""
 
     def simulate(self, matrix: Tensor, state: State) -> Tensor:
-        """The differentiable weight in training mode. Evaluation always uses `encode`."""
+        """Return the differentiable matrix for training mode. Evaluation always uses `encode`."""
         return straight_through(matrix, self.encode(matrix.detach(), state).matrix())
 
     def active(self, progress: float) -> bool:
-        """Whether the codec applies yet. It is fitted again when this turns true."""
+        """Tell whether the codec applies yet. It is fitted again when this turns true."""
         return True
 
     def freezes_batch_norm(self, progress: float) -> bool:
+        """Tell whether batch norms should stop updating their statistics at `progress`."""
         return False
 
     def input_transform(self) -> InputTransform | None:
-        """A new module for what the layer does to its input, if anything."""
+        """Create the module that quantizes the layer's input, or return None to leave it float."""
         return None
 
     def side_bytes(self, layer: Layer) -> int:
-        """The predicted bytes of scales, zero points and tables."""
+        """Predict the bytes that scales, zero points and tables take in the file."""
         return 0
 
 

@@ -38,7 +38,8 @@ class _OldModules(MetaPathFinder, Loader):
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        place, renamed = MOVED[module.__name__.rpartition(".")[2]]
+        old_name = module.__name__.removeprefix(f"{_PACKAGE}.")
+        place, renamed = MOVED[old_name]
         current = import_module(f"{_PACKAGE}.{place}")
         vars(module)["__getattr__"] = partial(_look_up, current, renamed)
 
@@ -48,4 +49,5 @@ def _look_up(module: ModuleType, renamed: dict[str, str], name: str) -> Any:
 
 
 def install() -> None:
+    """Make the old paths importable, by adding a finder to `sys.meta_path`."""
     sys.meta_path.append(_OldModules())

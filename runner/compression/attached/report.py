@@ -1,9 +1,12 @@
 """What is said about each module, in a plan, a packed file and a result."""
 
+from typing import Any
+
 import attrs
 from torch import Tensor, nn
 
-_VERDICT = "_compression_verdict"
+# Pickled models hold the status under this name.
+_STATUS_ATTRIBUTE = "_compression_verdict"
 
 
 @attrs.frozen(kw_only=True)
@@ -43,31 +46,46 @@ class ModuleStatus:
     def report(
         self, name: str, kind: str, *, bits: int, sparsity: float, size: int
     ) -> ModuleReport:
-        said = {field: getattr(self, field) for field in attrs.fields_dict(ModuleStatus)}
-        return ModuleReport(name=name, type=kind, bits=bits, sparsity=sparsity, bytes=size, **said)
-
-
-def status_of(module: nn.Module) -> ModuleStatus:
-    verdict: ModuleStatus = vars(module).get(_VERDICT) or ModuleStatus(skipped="no rule covers it")
-    return verdict
-
-
-def set_status(module: nn.Module, verdict: ModuleStatus | None) -> None:
-    vars(module).pop(_VERDICT, None)
-    if verdict is not None:
-        vars(module)[_VERDICT] = verdict
-
-
-def add_note(module: nn.Module, note: str) -> None:
-    verdict = status_of(module)
-    if note not in (verdict.note or ""):
-        set_status(
-            module, attrs.evolve(verdict, note="; ".join(filter(None, (verdict.note, note))))
+        """Make the module's row from this status and its figures. `size` is in bytes."""
+        status = status_fields(self)
+        return ModuleReport(
+            name=name, type=kind, bits=bits, sparsity=sparsity, bytes=size, **status
         )
 
 
+def status_fields(status: ModuleStatus) -> dict[str, Any]:
+    """Return the fields that `ModuleStatus` declares, without those of a subclass."""
+    return {field: getattr(status, field) for field in attrs.fields_dict(ModuleStatus)}
+
+
+def status_of(module: nn.Module) -> ModuleStatus:
+    """Return the module's status. One that was never given a status counts as skipped."""
+    status: ModuleStatus | None = vars(module).get(_STATUS_ATTRIBUTE)
+    if status is None:
+        return ModuleStatus(skipped="no rule covers it")
+    return status
+
+
+def set_status(module: nn.Module, status: ModuleStatus | None) -> None:
+    """Store `status` on the module. None removes it."""
+    vars(module).pop(_STATUS_ATTRIBUTE, None)
+    if status is not None:
+        vars(module)[_STATUS_ATTRIBUTE] = status
+
+
+def add_note(module: nn.Module, note: str) -> None:
+    """Append `note` to the module's status, unless it is there already."""
+    status = status_of(module)
+    earlier = status.note or ""
+    if note in earlier:
+        return
+    if earlier:
+        note = f"{earlier}; {note}"
+    set_status(module, attrs.evolve(status, note=note))
+
+
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The parameters and lasting buffers of this module alone."""
+    """Return the module's parameters and persistent buffers, without its children's."""
     return {
         name: tensor
         for name, tensor in (module._parameters | module._buffers).items()

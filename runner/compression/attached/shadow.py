@@ -1,10 +1,11 @@
-"""How a module is made to read a compressed weight and a transformed input.
+"""Make a module read a compressed weight and a transformed input.
 
 The `Parameter` keeps its name, so state dicts and optimizers do not change. A property on a
 cached subclass shadows it, so code that reads `module.weight` directly, as attention does, gets
 the compressed weight too.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -19,20 +20,39 @@ TRANSFORM = "input_transform"
 
 
 class _Shadow(nn.Module):
+    """The first base of every class that `_subclass` makes."""
+
     _original: type[nn.Module]
     _shadowed: tuple[str, ...]
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        # Pickle can't import a class that was made at run time, so `_blank` makes it again.
         return _blank, (self._original, self._shadowed), self.__getstate__()
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, stack in stacks_of(self).items():
-            if getattr(stack, "released", False):
-                destination[prefix + name] = getattr(self, name)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        _add_state_dict_hook(self)  # Models pickled by the first release come without it.
+
+
+def _add_state_dict_hook(module: nn.Module) -> None:
+    """Register `_save_released_weights`, unless the module has it."""
+    hooks: Any = module._state_dict_hooks
+    if _save_released_weights not in hooks.values():
+        handle = module.register_state_dict_post_hook(_save_released_weights)
+        # It goes first, so that the user's own hooks see whole weights.
+        hooks.move_to_end(handle.id, last=False)
+
+
+def _save_released_weights(module: nn.Module, state: Any, prefix: str, metadata: Any) -> None:
+    """Put each weight that only a kernel holds into `state`, in place of its empty parameter."""
+    for name, stack in stacks_of(module).items():
+        if getattr(stack, "released", False):
+            state[prefix + name] = getattr(module, name)
 
 
 class _ShadowConvolution(_Shadow):
+    """Pads with the input transform's `pad_value` where the convolution would pad with zeros."""
+
     def _conv_forward(self: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         transform = active_transform(self)
         if transform is None or transform.fixed.pad_value == 0 or self.padding_mode != "zeros":
@@ -45,6 +65,7 @@ class _ShadowConvolution(_Shadow):
 
 
 def _weight_property(name: str) -> property:
+    """Make the property that asks the stack for the weight called `name`."""
     key = name + STACK
 
     def read(module: Any) -> Any:
@@ -59,21 +80,29 @@ def _weight_property(name: str) -> property:
 
 @cache
 def _subclass(cls: Any, names: tuple[str, ...]) -> type[nn.Module]:
-    base = _ShadowConvolution if issubclass(cls, nn.Conv1d | nn.Conv2d | nn.Conv3d) else _Shadow
+    """Make a subclass of `cls`, with the same name, in which `names` are compressed weights."""
+    base: type[_Shadow] = _Shadow
+    if issubclass(cls, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        base = _ShadowConvolution
     members = {"_original": cls, "_shadowed": names, "__module__": cls.__module__}
-    return type(cls.__name__, (base, cls), members | {n: _weight_property(n) for n in names})
+    properties = {name: _weight_property(name) for name in names}
+    return type(cls.__name__, (base, cls), members | properties)
 
 
 def _blank(cls: Any, names: tuple[str, ...]) -> nn.Module:
+    """Create the empty instance that pickle fills. Pickled models name this function."""
     return object.__new__(_subclass(cls, names))
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
-    return module._original if isinstance(module, _Shadow) else type(module)
+    """Return the class that the module had before it was compressed."""
+    if isinstance(module, _Shadow):
+        return module._original
+    return type(module)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
-    """The model inside a `torch.compile` wrapper, whose prefix is no part of any name."""
+    """Return the model inside a `torch.compile` wrapper, so that names lack its prefix."""
     if not isinstance(model, nn.Module):
         raise UserError(
             f"model: {model!r:.60} is not an instance of nn.Module. "
@@ -83,49 +112,64 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 
 def stacks_of(module: nn.Module) -> dict[str, Any]:
-    """What computes each compressed weight of this one module, by parameter name."""
-    names = module._shadowed if isinstance(module, _Shadow) else ()
-    return {name: module._modules[name + STACK] for name in names}
+    """Return the `Stack` or `FrozenWeight` of each of the module's own weights, by name."""
+    if not isinstance(module, _Shadow):
+        return {}
+    return {name: module._modules[name + STACK] for name in module._shadowed}
 
 
 def latent(module: nn.Module, name: str) -> nn.Parameter:
-    """The parameter behind a shadowed weight."""
+    """Return the float parameter behind a shadowed weight."""
     parameter = module._parameters[name]
     assert parameter is not None
     return parameter
 
 
 def set_stack(module: nn.Module, name: str, stack: nn.Module) -> None:
-    """Let `stack.weight(parameter)` answer for a parameter of the module."""
-    names = tuple(dict.fromkeys((*stacks_of(module), name)))
-    module.add_module(name + STACK, stack.train(module.training))
+    """Make the attribute `name` read as `stack.weight(parameter)`. Changes the module's class."""
+    names = tuple(stacks_of(module))
+    if name not in names:
+        names += (name,)
+    stack.train(module.training)
+    module.add_module(name + STACK, stack)
     cls: Any = original_class(module)
     module.__class__ = _subclass(cls, names)
+    _add_state_dict_hook(module)
 
 
 def transform_of(module: nn.Module) -> InputTransform | None:
+    """Return the module's input transform, if it has one."""
     transform = module._modules.get(TRANSFORM)
-    return transform if isinstance(transform, InputTransform) else None
+    if isinstance(transform, InputTransform):
+        return transform
+    return None
 
 
 def active_transform(module: nn.Module) -> InputTransform | None:
+    """Return the input transform, unless it awaits calibration or a kernel applies it."""
     transform = transform_of(module)
-    return None if not transform or transform.bypassed or transform.progress is None else transform
+    if transform is None or transform.bypassed or transform.progress is None:
+        return None
+    return transform
 
 
 def set_transform(module: nn.Module, transform: InputTransform | None) -> None:
     """Set or remove the input transform. Its hook also turns off fused paths that would skip it."""
     for key, hook in list(module._forward_pre_hooks.items()):
         if hook is _transform_input:
-            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+            del module._forward_pre_hooks[key]
+            del module._forward_pre_hooks_with_kwargs[key]
             del module._modules[TRANSFORM]
     if transform is not None:
-        module.add_module(TRANSFORM, transform.train(module.training))
+        transform.train(module.training)
+        module.add_module(TRANSFORM, transform)
         module.register_forward_pre_hook(_transform_input, with_kwargs=True)
 
 
 def _transform_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (transform := active_transform(module)) is None:
+    """Apply the input transform, as a forward pre-hook. Pickled models name this function."""
+    transform = active_transform(module)
+    if transform is None:
         return None
     if args:
         return (on_values(transform, args[0]), *args[1:]), kwargs
@@ -134,13 +178,32 @@ def _transform_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def input_keyword(kwargs: dict[str, Any]) -> str:
-    """Where a layer's input is, in a call without positional arguments."""
+    """Name the keyword that holds a layer's input, in a call without positional arguments."""
     return next(key for key, value in kwargs.items() if isinstance(value, Tensor))
+
+
+def input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return a layer's input from the arguments of its call."""
+    if args:
+        return args[0]
+    return kwargs[input_keyword(kwargs)]
+
+
+def remove_hooks(hooks: dict[int, Any], *functions: Callable[..., Any]) -> None:
+    """Delete `functions` from one of a module's dicts of hooks.
+
+    Torch removes a hook only through its handle, and pickled models hold no handles.
+    """
+    for key, hook in list(hooks.items()):
+        function = getattr(hook, "hook", hook)  # Torch wraps the pre-hooks of load_state_dict.
+        if function in functions:
+            del hooks[key]
 
 
 def unshadow(module: nn.Module) -> None:
     """Make the module a plain one of its original class again."""
     set_transform(module, None)
+    remove_hooks(module._state_dict_hooks, _save_released_weights)
     for name in stacks_of(module):
         del module._modules[name + STACK]
     module.__class__ = original_class(module)

@@ -1,7 +1,8 @@
-"""Putting compression on a model, finding it there, and taking it off."""
+"""Find the compressed weights of a model, freeze them, and release or restore their floats."""
 
 import logging
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import attrs
 from torch import nn
@@ -23,8 +24,18 @@ from runner.errors import UserError
 log = logging.getLogger(__name__)
 
 
+class WeightUse(NamedTuple):
+    """One place where a weight is used. A tied weight has several."""
+
+    name: str  # of the module
+    module: nn.Module
+    parameter: str
+
+
 @attrs.frozen(eq=False)
 class CompressedWeight:
+    """One use of a frozen weight, with its packed form and what the module does to its input."""
+
     name: str
     module: nn.Module
     parameter: str
@@ -34,72 +45,111 @@ class CompressedWeight:
 
 @attrs.define(eq=False)
 class AttachedWeight:
-    """A stack that is not frozen yet, with every (module name, module, parameter) it serves."""
+    """A stack that is not frozen yet. `sites` has each use, with the fields of `WeightUse`."""
 
     stack: Stack
     parameter: nn.Parameter
     sites: list[tuple[str, nn.Module, str]] = attrs.field(factory=list)
 
     def note(self, note: str) -> None:
+        """Log a warning, and add it to the report of each module that uses the weight."""
         for name, module, _ in self.sites:
             log.warning("%s: %s.", name, note)
             add_note(module, note)
 
 
+def _uses(model: nn.Module) -> list[WeightUse]:
+    """List every use of a compressed weight, in the order of the model's modules."""
+    return [
+        WeightUse(name, module, parameter)
+        for name, module in model.named_modules()
+        for parameter in stacks_of(module)
+    ]
+
+
+def uses_by_stack(model: nn.Module) -> dict[nn.Module, list[WeightUse]]:
+    """Group the uses of compressed weights by their stack, which tied weights share.
+
+    The stacks are in the order of their first use.
+    """
+    groups: dict[nn.Module, list[WeightUse]] = {}
+    for use in _uses(model):
+        stack = stacks_of(use.module)[use.parameter]
+        groups.setdefault(stack, []).append(use)
+    return groups
+
+
 def attached(model: nn.Module) -> list[AttachedWeight]:
-    found: dict[Stack, AttachedWeight] = {}
-    for name, module in model.named_modules():
-        for parameter, stack in stacks_of(module).items():
-            if isinstance(stack, Stack):
-                entry = found.setdefault(stack, AttachedWeight(stack, latent(module, parameter)))
-                entry.sites.append((name, module, parameter))
-    return list(found.values())
+    """List the weights that are still being calibrated or trained. A tied one is listed once."""
+    weights = []
+    for stack, uses in uses_by_stack(model).items():
+        if isinstance(stack, Stack):
+            parameter = latent(uses[0].module, uses[0].parameter)
+            weights.append(AttachedWeight(stack, parameter, list(uses)))
+    return weights
 
 
 def freeze(weight: AttachedWeight) -> None:
-    """Replace a fitted stack by its packed weight."""
+    """Replace a fitted stack by its packed weight, and overwrite the parameter to match."""
     packed = weight.stack.pack(weight.parameter)
     if packed.mask is not None and not packed.mask.any():
         weight.note("pruning left none of its weights")
     frozen = FrozenWeight(packed, weight.parameter)
     for name, module, parameter in weight.sites:
         transform = transform_of(module)
-        packed_input = transform.packed() if transform else None
-        if transform and packed_input is None:
-            log.warning("%s was never called in calibration, so its input stays float.", name)
-            add_note(module, "input stays as it is: calibration never called the module")
+        packed_input = None
+        if transform is not None:
+            packed_input = transform.packed()
+            if packed_input is None:
+                log.warning("%s was never called in calibration, so its input stays float.", name)
+                add_note(module, "input stays as it is: calibration never called the module")
         install(module, parameter, frozen, packed_input)
 
 
 def install(
     module: nn.Module, parameter: str, frozen: FrozenWeight, packed_input: PackedInput | None
 ) -> None:
+    """Make the module read `frozen` for this parameter, and apply `packed_input` to its input."""
     set_stack(module, parameter, frozen)
-    transform = InputTransform(packed_input) if packed_input else None
-    if transform:
+    transform = None
+    if packed_input is not None:
+        transform = InputTransform(packed_input)
         transform.progress = 1.0
     set_transform(module, transform)
 
 
-def compressed_weights(model: nn.Module) -> Iterator[CompressedWeight]:
-    """Every compressed weight. Tied weights yield the same `PackedWeight` object."""
-    found = [
-        (name, module, parameter, stack)
-        for name, module in model.named_modules()
-        for parameter, stack in stacks_of(module).items()
-    ]
-    last_use = {stack: index for index, (*_, stack) in enumerate(found)}
-    held: dict[FrozenWeight, PackedWeight] = {}
-    for index, (name, module, parameter, stack) in enumerate(found):
+def tied_weights(model: nn.Module) -> Iterator[list[CompressedWeight]]:
+    """Yield each frozen weight as the list of its uses, which share one `PackedWeight` object.
+
+    A weight is unpacked only when its turn comes. Raise if any weight is not frozen yet.
+    """
+    frozen = []
+    for stack, uses in uses_by_stack(model).items():
         if not isinstance(stack, FrozenWeight):
+            name = uses[0].name
             raise UserError(f'"{name}" is still being compressed. Let its training finish first.')
-        packed = held.pop(stack, None) or stack.packed(latent(module, parameter))
-        if last_use[stack] > index:
-            held[stack] = packed
-        transform = transform_of(module)
-        yield CompressedWeight(
-            name, module, parameter, packed, transform.fixed if transform else None
-        )
+        frozen.append((stack, uses))
+    for stack, uses in frozen:
+        packed = stack.packed(latent(uses[0].module, uses[0].parameter))
+        yield [CompressedWeight(*use, packed, _packed_input(use.module)) for use in uses]
+
+
+def compressed_weights(model: nn.Module) -> Iterator[CompressedWeight]:
+    """Yield the uses that `tied_weights` finds one by one, in the order of the model's modules."""
+    groups = tied_weights(model)
+    waiting: dict[tuple[str, str], CompressedWeight] = {}
+    for name, _, parameter in _uses(model):
+        if (name, parameter) not in waiting:
+            # This is a weight's first use, so its group is the next one.
+            waiting.update({(weight.name, weight.parameter): weight for weight in next(groups)})
+        yield waiting.pop((name, parameter))
+
+
+def _packed_input(module: nn.Module) -> PackedInput | None:
+    transform = transform_of(module)
+    if transform is None:
+        return None
+    return transform.fixed
 
 
 def release(module: nn.Module, parameter: str, source: Callable[[], PackedWeight]) -> None:

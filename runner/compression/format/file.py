@@ -1,6 +1,7 @@
-"""Saving and loading whole models as packed files."""
+"""Save and load whole models as packed files."""
 
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,7 +13,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from runner.compression.attached.frozen import FrozenWeight
-from runner.compression.attached.report import ModuleReport, ModuleStatus, set_status, status_of
+from runner.compression.attached.report import (
+    ModuleReport,
+    ModuleStatus,
+    set_status,
+    status_fields,
+    status_of,
+)
 from runner.compression.attached.shadow import latent, stacks_of, uncompiled
 from runner.compression.attached.weights import compressed_weights, install
 from runner.compression.format import manifest as container
@@ -21,175 +28,259 @@ from runner.compression.format.storage import WeightRecord, decode_weight, encod
 from runner.compression.format.streams import DamagedError
 from runner.compression.runtime.convert import apply_current_mode
 from runner.compression.tensor.layers import layers_of
-from runner.compression.tensor.packed import PackedWeight
+from runner.compression.tensor.packed import PackedInput, PackedWeight, ceil_div
 from runner.errors import UserError
 
 M = TypeVar("M", bound=nn.Module)
 FilePath = str | os.PathLike[str]
-_LISTED = 8
+_MAX_LISTED_MISMATCHES = 8
+# Only the length of a type's name matters here. Safetensors' other names are as long as "F32".
+_TYPE_NAMES = {torch.bfloat16: "BF16", torch.bool: "BOOL", torch.int8: "I8", torch.uint8: "U8"}
 
 
-def _key(module: str, name: str) -> str:
-    return f"{module}.{name}" if module else name
+def _state_key(module: str, name: str) -> str:
+    if not module:
+        return name
+    return f"{module}.{name}"
 
 
-def _state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The state dict with each tied tensor once, and the keys that were left out for that."""
+def _untied_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the state dict with each tied tensor once, and a map of its other keys to that one."""
     state = model.state_dict(keep_vars=True)
     # A weight that a kernel holds is rebuilt for each key, so its parameter tells the tie.
     owners = state | dict(model.named_parameters(remove_duplicate=False))
-    first: dict[int, str] = {}
+    first_keys: dict[int, str] = {}
+    untied = {}
+    ties = {}
     for key, tensor in state.items():
         if not isinstance(tensor, Tensor):
             raise UserError(f'"{key}" is not a tensor, and a packed file holds tensors only.')
         if is_lazy(tensor) or tensor.is_meta:
             raise UserError(f'"{key}" is lazy or on the meta device. Give it real values first.')
-        first.setdefault(id(owners[key]), key)
-    ties = {key: stored for key in state if (stored := first[id(owners[key])]) != key}
-    return {key: state[key] for key in first.values()}, ties
+        first_key = first_keys.setdefault(id(owners[key]), key)
+        if first_key == key:
+            untied[key] = tensor
+        else:
+            ties[key] = first_key
+    return untied, ties
 
 
 def save(model: nn.Module, path: FilePath, *, metadata: Mapping[str, Any] | None = None) -> None:
     """Write a compressed or float model, atomically. The same model gives the same bytes."""
     model = uncompiled(model)
-    state, ties = _state(model)
+    state, ties = _untied_state(model)
     weights: dict[str, WeightRecord] = {}
     inputs = {}
     for weight in compressed_weights(model):
         inputs[weight.name] = weight.input
-        if (key := _key(weight.name, weight.parameter)) in state:
-            weights[key], data = encode_weight(weight.packed)
+        key = _state_key(weight.name, weight.parameter)
+        if key in state:
+            record, data = encode_weight(weight.packed)
+            weights[key] = record
             state[key] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-    modules = {
-        name: ModuleRecord(
+    modules = _module_records(model, inputs)
+    manifest = Manifest(modules=modules, weights=weights, ties=ties, metadata=dict(metadata or {}))
+    container.write(Path(path), manifest, _standalone_tensors(state))
+
+
+def _module_records(
+    model: nn.Module, inputs: dict[str, PackedInput | None]
+) -> dict[str, ModuleRecord]:
+    """Describe each module with parameters. `inputs` has an entry for each compressed one."""
+    records = {}
+    for name, module in model.named_modules():
+        parameter = next(module.parameters(recurse=False), None)
+        if parameter is None:
+            continue
+        bits = 8 * parameter.element_size()
+        if name in inputs:
+            bits = 32  # The default, which is not written: the weight's record has the real bits.
+        records[name] = ModuleRecord(
             type=type(module).__name__,
-            bits=32 if name in inputs else 8 * parameter.element_size(),
+            bits=bits,
             input=inputs.get(name),
             **attrs.asdict(status_of(module)),
         )
-        for name, module in model.named_modules()
-        if (parameter := next(module.parameters(recurse=False), None)) is not None
-    }
-    tensors, storages = {}, set()
+    return records
+
+
+def _standalone_tensors(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors on the CPU, contiguous, and each with a storage of its own."""
+    tensors = {}
+    storages = set()
     for key, tensor in state.items():
         tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
         # safetensors refuses views of one storage, such as an LSTM's flattened weights.
-        shared = tensor.untyped_storage().data_ptr() in storages
-        storages.add(tensor.untyped_storage().data_ptr())
-        tensors[key] = tensor.clone() if shared or tensor._base is not None else tensor
-    manifest = Manifest(modules=modules, weights=weights, ties=ties, metadata=dict(metadata or {}))
-    container.write(Path(path), manifest, tensors)
+        if storage in storages or tensor._base is not None:
+            tensor = tensor.clone()
+        storages.add(storage)
+        tensors[key] = tensor
+    return tensors
 
 
 def load(path: FilePath, model: M) -> M:
     """Fill a float instance of the saved model's class, and return it. No code in the file runs."""
-    target, path = uncompiled(model), Path(path)
+    target = uncompiled(model)
+    path = Path(path)
+
+    # Check and decode everything first, so that a refused file leaves the model as it was.
     manifest, tensors = container.read(path)
     if any(stacks_of(module) for module in target.modules()):
         raise UserError(f"{path}: the model is already compressed. Load into a fresh instance.")
-    if problems := list(_mismatches(target, manifest, tensors)):
-        more = [f"and {len(problems) - _LISTED} more"] if len(problems) > _LISTED else []
-        listed = "".join(f"\n  {problem}" for problem in (*problems[:_LISTED], *more))
-        raise UserError(f"{path} does not fit this model. Build it as it was when saved.{listed}")
+    _refuse_mismatches(path, list(_mismatches(target, manifest, tensors)))
     packed = {}
     for key, record in manifest.weights.items():
+        data = tensors.pop(key).numpy().tobytes()
         try:
-            packed[key] = decode_weight(record, tensors.pop(key).numpy().tobytes())
+            packed[key] = decode_weight(record, data)
         except DamagedError as error:
             raise container.damaged(path, f'"{key}": {error}') from error
+
     state = target.state_dict()
-    state.update({k: tensors[s] for k in state if (s := manifest.ties.get(k, k)) in tensors})
+    for key in state:
+        stored_key = manifest.ties.get(key, key)
+        if stored_key in tensors:
+            state[key] = tensors[stored_key]
     target.load_state_dict(state)
-    _install(target, manifest, packed)
+    _install_weights(target, manifest, packed)
     apply_current_mode(target)
     return model
 
 
-def _install(model: nn.Module, manifest: Manifest, packed: dict[str, PackedWeight]) -> None:
+def _install_weights(model: nn.Module, manifest: Manifest, packed: dict[str, PackedWeight]) -> None:
+    """Give each module its status and its frozen weights. This empties `packed`."""
     frozen: dict[str, FrozenWeight] = {}
     for name, record in manifest.modules.items():
         module = model.get_submodule(name)
-        fields = {field: getattr(record, field) for field in attrs.fields_dict(ModuleStatus)}
-        set_status(module, ModuleStatus(**fields))
-        for parameter in layers_of(module):
-            key = manifest.ties.get(_key(name, parameter), _key(name, parameter))
-            if key in packed:
-                own = latent(module, parameter)
-                weight = attrs.evolve(packed.pop(key).to(own.device), dtype=own.dtype)
-                frozen[key] = FrozenWeight(weight, own)
-            if key in frozen:
-                install(module, parameter, frozen[key], record.input)
+        set_status(module, ModuleStatus(**status_fields(record)))
+        for parameter_name in layers_of(module):
+            key = _state_key(name, parameter_name)
+            stored_key = manifest.ties.get(key, key)
+            if stored_key in packed:
+                parameter = latent(module, parameter_name)
+                weight = packed.pop(stored_key).to(parameter.device)
+                weight = attrs.evolve(weight, dtype=parameter.dtype)
+                frozen[stored_key] = FrozenWeight(weight, parameter)
+            if stored_key in frozen:
+                install(module, parameter_name, frozen[stored_key], record.input)
+
+
+def _refuse_mismatches(path: Path, mismatches: list[str]) -> None:
+    if not mismatches:
+        return
+    lines = mismatches[:_MAX_LISTED_MISMATCHES]
+    if len(mismatches) > len(lines):
+        lines.append(f"and {len(mismatches) - len(lines)} more")
+    listed = "".join(f"\n  {line}" for line in lines)
+    raise UserError(f"{path} does not fit this model. Build it as it was when saved.{listed}")
 
 
 def _mismatches(model: nn.Module, manifest: Manifest, tensors: dict[str, Tensor]) -> Iterator[str]:
-    state, ties = _state(model)
-    modules = dict(model.named_modules())
+    """Yield a line for each way in which the file and the model differ."""
+    yield from _tensor_mismatches(model, manifest, tensors)
+    yield from _module_mismatches(model, manifest)
+
+
+def _tensor_mismatches(
+    model: nn.Module, manifest: Manifest, tensors: dict[str, Tensor]
+) -> Iterator[str]:
+    state, ties = _untied_state(model)
     for key in (*state, *ties):
         if key not in tensors and key not in manifest.ties:
             yield f'"{key}" is missing from the file'
     for key in (*tensors, *manifest.ties):
-        stored = manifest.ties.get(key, key)
-        shape = (manifest.weights.get(stored) or tensors[stored]).shape
         if key not in state and key not in ties:
             yield f'"{key}" is not in the model'
-        elif tuple(shape) != (own := tuple(state[ties.get(key, key)].shape)):
-            yield f'"{key}" has shape {list(shape)} in the file and {list(own)} in the model'
-        elif ties.get(key, key) != stored:
+            continue
+        file_key = manifest.ties.get(key, key)
+        model_key = ties.get(key, key)
+        file_shape = list(tensors[file_key].shape)
+        if file_key in manifest.weights:
+            file_shape = list(manifest.weights[file_key].shape)
+        model_shape = list(state[model_key].shape)
+        if file_shape != model_shape:
+            yield f'"{key}" has shape {file_shape} in the file and {model_shape} in the model'
+        elif file_key != model_key:
             yield f'"{key}" is tied to another tensor in only one of the two'
-    yield from (
-        f'module "{name}" is not in the model' for name in manifest.modules.keys() - modules
-    )
+
+
+def _module_mismatches(model: nn.Module, manifest: Manifest) -> Iterator[str]:
+    modules = dict(model.named_modules())
+    for name in manifest.modules:
+        if name not in modules:
+            yield f'module "{name}" is not in the model'
     for key, record in manifest.weights.items():
         name, _, parameter = key.rpartition(".")
-        if name in modules:
-            layer = layers_of(modules[name]).get(parameter)
-            if layer is None or layer.axis != record.axis or name not in manifest.modules:
-                yield f'"{key}" belongs to another kind of layer in the model'
+        if name not in modules:
+            continue
+        layer = layers_of(modules[name]).get(parameter)
+        if layer is None or layer.axis != record.axis or name not in manifest.modules:
+            yield f'"{key}" belongs to another kind of layer in the model'
 
 
 def read_metadata(path: FilePath) -> dict[str, Any]:
-    """What was given to `save` as `metadata`."""
-    return container.read(Path(path))[0].metadata
+    """Return what was given to `save` as `metadata`."""
+    manifest, _ = container.read(Path(path))
+    return manifest.metadata
 
 
 def describe(path: FilePath) -> list[ModuleReport]:
-    """Each module's row, with the bytes, bits and sparsity that the file really has."""
+    """Return each module's row, with the bytes, bits and sparsity that the file really has."""
     manifest, tensors = container.read(Path(path))
-    keys: dict[str, list[str]] = {}
+    keys_by_module: dict[str, list[str]] = {}
     for key in (*tensors, *manifest.ties):
-        keys.setdefault(key.rpartition(".")[0], []).append(key)
+        module_name, _, _ = key.rpartition(".")
+        keys_by_module.setdefault(module_name, []).append(key)
+
     reports = []
     for name, record in manifest.modules.items():
-        stored = [manifest.ties.get(key, key) for key in keys.get(name, [])]
-        weights = [manifest.weights[key] for key in stored if key in manifest.weights]
-        sizes = [torch.Size(weight.shape).numel() for weight in weights]
-        pruned = sum(n - w.kept for n, w in zip(sizes, weights, strict=True) if w.kept is not None)
-        reports.append(
-            record.report(
-                name,
-                record.type,
-                bits=weights[0].bits if weights else record.bits,
-                sparsity=pruned / sum(sizes) if weights else 0.0,
-                size=sum(tensors[key].nbytes for key in keys.get(name, []) if key in tensors),
-            )
-        )
+        keys = keys_by_module.get(name, [])
+        stored_keys = [manifest.ties.get(key, key) for key in keys]
+        weights = [manifest.weights[key] for key in stored_keys if key in manifest.weights]
+        bits = record.bits
+        sparsity = 0.0
+        if weights:
+            bits = weights[0].bits
+            sparsity = _sparsity(weights)
+        size = sum(tensors[key].nbytes for key in keys if key in tensors)
+        reports.append(record.report(name, record.type, bits=bits, sparsity=sparsity, size=size))
     return reports
 
 
+def _sparsity(weights: list[WeightRecord]) -> float:
+    """Return the fraction of these weights' entries that is pruned."""
+    total = 0
+    pruned = 0
+    for weight in weights:
+        count = math.prod(weight.shape)
+        total += count
+        if weight.kept is not None:
+            pruned += count - weight.kept
+    return pruned / total
+
+
 def stored_bytes(packed: PackedWeight) -> int:
-    """What one weight's data takes in the file."""
-    return len(encode_weight(packed)[1])
+    """Return the bytes that one weight's data takes in the file."""
+    _, data = encode_weight(packed)
+    return len(data)
 
 
 def float_bytes(model: nn.Module) -> int:
-    """The size of the float model as plain safetensors, with tied tensors once."""
-    state, _ = _state(uncompiled(model))
-    header, offset = {}, 0
-    for key, tensor in sorted(state.items(), key=lambda item: (-item[1].element_size(), item[0])):
-        # All of safetensors' type names have three letters, but for these.
-        kind = {torch.bfloat16: "BF16", torch.bool: "BOOL", torch.int8: "I8", torch.uint8: "U8"}
-        span = [offset, offset := offset + tensor.nbytes]
-        name = kind.get(tensor.dtype, "F32")
-        header[key] = {"dtype": name, "shape": tensor.shape, "data_offsets": span}
-    length = len(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode())
-    return 8 + -(-length // 8) * 8 + offset
+    """Compute the bytes of the float model as plain safetensors, with tied tensors once."""
+    state, _ = _untied_state(uncompiled(model))
+    header = {}
+    data_bytes = 0
+    # Safetensors stores the widest types first, and each type by name.
+    for key in sorted(state, key=lambda key: (-state[key].element_size(), key)):
+        tensor = state[key]
+        header[key] = {
+            "dtype": _TYPE_NAMES.get(tensor.dtype, "F32"),
+            "shape": tensor.shape,
+            "data_offsets": [data_bytes, data_bytes + tensor.nbytes],
+        }
+        data_bytes += tensor.nbytes
+    header_json = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    # Eight bytes give the header's length, and the header is padded to a multiple of eight.
+    padded_header_bytes = 8 * ceil_div(len(header_json), 8)
+    return 8 + padded_header_bytes + data_bytes

@@ -25,7 +25,7 @@ KEY = "shrink_runner"
 
 @attrs.frozen(kw_only=True)
 class ModuleRecord(ModuleStatus):
-    """`bits` is that of a float module's parameters."""
+    """One module's entry in the manifest. `bits` is that of a float module's parameters."""
 
     type: str
     bits: Positive = 32
@@ -42,31 +42,37 @@ class Manifest:
     metadata: dict[str, Any] = attrs.field(factory=dict)
 
 
-def _json(data: Any) -> str:
+def _compact_json(data: Any) -> str:
     return json.dumps(data, separators=(",", ":"))
 
 
 def _checksum(body: Any, tensors: Mapping[str, Tensor]) -> str:
-    total = zlib.crc32(_json(body).encode())
+    """Return the CRC-32 of the manifest's body and of each tensor's name, type, shape and data."""
+    total = zlib.crc32(_compact_json(body).encode())
     for name, tensor in sorted(tensors.items()):
-        total = zlib.crc32(_json([name, str(tensor.dtype), tensor.shape]).encode(), total)
+        header = _compact_json([name, str(tensor.dtype), tensor.shape])
+        total = zlib.crc32(header.encode(), total)
         if tensor.numel():
-            total = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, total)
+            raw = tensor.reshape(-1).view(torch.uint8).numpy()
+            total = zlib.crc32(raw.data, total)
     return f"{total:08x}"
 
 
-def _is_said(field: "attrs.Attribute[Any]", value: Any) -> bool:
+def _differs_from_default(field: "attrs.Attribute[Any]", value: Any) -> bool:
     return value != field.default and value not in ([], {})
 
 
 def write(path: Path, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
+    """Write the manifest and the tensors to `path`, atomically."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file, as in {path / 'model.safetensors'}.")
     try:
-        body = json.loads(_json(attrs.asdict(manifest, filter=_is_said)))
+        fields = attrs.asdict(manifest, filter=_differs_from_default)
+        # Through JSON and back, so that the checksum covers what a reader will see.
+        body = json.loads(_compact_json(fields))
     except TypeError as error:
         raise UserError(f"metadata: it must be plain JSON data ({error}).") from error
-    text = _json({"format": FORMAT, "checksum": _checksum(body, tensors), **body})
+    text = _compact_json({"format": FORMAT, "checksum": _checksum(body, tensors), **body})
     # One metadata key only: safetensors writes several in a random order.
     content = safetensors.torch.save(tensors, {KEY: text})
     with atomic_path(path) as partial:
@@ -74,35 +80,40 @@ def write(path: Path, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
 
 
 def damaged(path: Path, cause: object) -> UserError:
+    """Make the error for a file whose content is broken."""
     return UserError(f"{path} is damaged: {cause}. Copy or make the file again.")
 
 
 def read(path: Path) -> tuple[Manifest, dict[str, Tensor]]:
-    """The checked manifest, and the tensors as they are stored."""
+    """Read a packed file and check it. Return its manifest, and the tensors as they are stored."""
     if not path.is_file():
         raise UserError(f"{path}: there is no such file. Give the path of a packed model.")
     try:
         with safe_open(path, "pt") as file:
-            body = _body(path, (file.metadata() or {}).get(KEY))
+            metadata = file.metadata() or {}
+            body = _parse_body(path, metadata.get(KEY))
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except OSError as error:
         raise UserError(f"{path} can't be read: {error}.") from error
     except SafetensorError as error:
         raise damaged(path, f"it is cut short, or not a safetensors file ({error})") from error
-    stored = body.pop("checksum", None)
-    if stored != _checksum(body, tensors):
+
+    stored_checksum = body.pop("checksum", None)
+    if stored_checksum != _checksum(body, tensors):
         raise damaged(path, "its checksum does not match its content")
     try:
         manifest = structure(body, Manifest, "manifest")
     except UserError as error:
-        raise damaged(path, str(error).splitlines()[0].rstrip(".")) from error
+        first_line = str(error).splitlines()[0]
+        raise damaged(path, first_line.rstrip(".")) from error
     for name in (*manifest.weights, *manifest.ties.values()):
         if name not in tensors or (name in manifest.weights and tensors[name].dtype != torch.uint8):
             raise damaged(path, f'the data of "{name}" is missing')
     return manifest, tensors
 
 
-def _body(path: Path, text: str | None) -> dict[str, Any]:
+def _parse_body(path: Path, text: str | None) -> dict[str, Any]:
+    """Parse the manifest's JSON, check its format version, and return the other fields."""
     if text is None:
         raise UserError(
             f"{path} has no manifest, so it is damaged or not a packed model. "
@@ -112,7 +123,9 @@ def _body(path: Path, text: str | None) -> dict[str, Any]:
         body = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise damaged(path, "its manifest is not JSON") from error
-    version = body.pop("format", None) if isinstance(body, dict) else None
+    version = None
+    if isinstance(body, dict):
+        version = body.pop("format", None)
     if type(version) is not int or version < 1:
         raise damaged(path, "its manifest has no format version")
     if version > FORMAT:

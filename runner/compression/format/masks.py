@@ -1,4 +1,4 @@
-"""Pruning masks as bytes, in whichever of three forms is smallest.
+"""Store pruning masks as bytes, in whichever of three forms is smallest.
 
 Eight neighbours of a row, or of a column, as one symbol capture blocks, kernels and N:M patterns.
 The third form captures that some rows and columns keep far more weights than others.
@@ -9,73 +9,112 @@ from numpy.typing import NDArray
 
 from runner.compression.format import streams
 from runner.compression.format.streams import DamagedError, Symbols, frame, unframe
+from runner.compression.tensor.packed import ceil_div
 
 Mask = NDArray[np.bool_]
-_BY_ROW, _BY_COLUMN, _BY_DENSITY = range(3)
+# The first byte of a mask.
+_BY_ROW = 0
+_BY_COLUMN = 1
+_BY_DENSITY = 2
 _LEVEL_BITS = 3
 _LEVELS = 2**_LEVEL_BITS
 
 
 def encode(mask: Mask) -> bytes:
+    """Write a bool [rows, columns] in its smallest form."""
     forms = [
-        bytes([form]) + streams.encode(np.packbits(matrix, axis=None, bitorder="little"), 8)
-        for form, matrix in ((_BY_ROW, mask), (_BY_COLUMN, mask.T))
+        bytes([_BY_ROW]) + _encode_bits(mask),
+        bytes([_BY_COLUMN]) + _encode_bits(mask.T),
+        bytes([_BY_DENSITY]) + _encode_by_density(mask),
     ]
-    return min([*forms, bytes([_BY_DENSITY]) + _encode_by_density(mask)], key=len)
+    return min(forms, key=len)
 
 
 def decode(data: bytes, rows: int, columns: int) -> Mask:
-    if data[0] == _BY_DENSITY:
+    """Read the bool [rows, columns] that `encode` wrote."""
+    form = data[0]
+    if form == _BY_ROW:
+        return _decode_bits(data[1:], rows, columns)
+    if form == _BY_COLUMN:
+        transposed = _decode_bits(data[1:], columns, rows)
+        return np.ascontiguousarray(transposed.T)
+    if form == _BY_DENSITY:
         return _decode_by_density(data[1:], rows, columns)
-    if data[0] not in (_BY_ROW, _BY_COLUMN):
-        raise DamagedError("a mask has an unknown form")
-    packed = streams.decode(data[1:], 8, -(-rows * columns // 8))
-    flat = np.unpackbits(packed, count=rows * columns, bitorder="little").view(np.bool_)
-    if data[0] == _BY_ROW:
-        return flat.reshape(rows, columns)
-    return np.ascontiguousarray(flat.reshape(columns, rows).T)
+    raise DamagedError("a mask has an unknown form")
 
 
-def _levels(counts: NDArray[np.int64]) -> Symbols:
-    """0 for an empty row or column, up to 7 for the fullest, evenly in the root of the count."""
+def _encode_bits(mask: Mask) -> bytes:
+    symbols = np.packbits(mask, axis=None, bitorder="little")
+    return streams.encode(symbols, 8)
+
+
+def _decode_bits(data: bytes, rows: int, columns: int) -> Mask:
+    count = rows * columns
+    symbols = streams.decode(data, 8, ceil_div(count, 8))
+    flat = np.unpackbits(symbols, count=count, bitorder="little").view(np.bool_)
+    return flat.reshape(rows, columns)
+
+
+def _density_levels(counts: NDArray[np.int64]) -> Symbols:
+    """Grade rows or columns from 0 (empty) to 7 (the fullest), evenly in the root of the count."""
     steps = (np.arange(_LEVELS - 1) / (_LEVELS - 1)) ** 2 * counts.max()
     return np.searchsorted(steps, counts).astype(np.uint8)
 
 
 def _row_blocks(rows: int, columns: int) -> list[slice]:
+    """Split the rows into blocks of about `streams.CHUNK` weights."""
     step = max(1, streams.CHUNK // columns)
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 def _chances(table: Symbols, row_levels: Symbols, column_levels: Symbols) -> NDArray[np.float64]:
+    """Return the chance that each weight of these rows is kept, flat and row by row."""
     chances = (table.reshape(_LEVELS, _LEVELS).astype(np.float64) / 255) ** 2
     return chances[row_levels][:, column_levels].ravel()
 
 
+def _chance_table(mask: Mask, row_levels: Symbols, column_levels: Symbols) -> Symbols:
+    """Return a byte for each pair of row and column level: the root of the share that is kept."""
+    kept = []
+    for level in range(_LEVELS):
+        kept_per_column = mask[row_levels == level].sum(axis=0)
+        kept.append(np.bincount(column_levels, weights=kept_per_column, minlength=_LEVELS))
+    rows_per_level = np.bincount(row_levels, minlength=_LEVELS)
+    columns_per_level = np.bincount(column_levels, minlength=_LEVELS)
+    places = np.outer(rows_per_level, columns_per_level)
+    shares = kept / np.maximum(places, 1)
+    table: Symbols = (np.sqrt(shares) * 255).round().astype(np.uint8)
+    return table.ravel()
+
+
 def _encode_by_density(mask: Mask) -> bytes:
-    by_row, by_column = _levels(mask.sum(axis=1)), _levels(mask.sum(axis=0))
-    kept = [
-        np.bincount(by_column, mask[by_row == level].sum(axis=0), _LEVELS)
-        for level in range(_LEVELS)
-    ]
-    places = np.outer(np.bincount(by_row, None, _LEVELS), np.bincount(by_column, None, _LEVELS))
-    table = (np.sqrt(kept / np.maximum(places, 1)) * 255).round().astype(np.uint8).ravel()
-    coder, model = streams.stream.stack.AnsCoder(), streams.stream.model.Bernoulli(perfect=False)
+    row_levels = _density_levels(mask.sum(axis=1))
+    column_levels = _density_levels(mask.sum(axis=0))
+    table = _chance_table(mask, row_levels, column_levels)
+
+    coder = streams.stream.stack.AnsCoder()
+    model = streams.stream.model.Bernoulli(perfect=False)
     for block in reversed(_row_blocks(*mask.shape)):
-        chances = _chances(table, by_row[block], by_column)
+        chances = _chances(table, row_levels[block], column_levels)
         coder.encode_reverse(mask[block].ravel().astype(np.int32), model, chances)
-    levels = [streams.encode(levels, _LEVEL_BITS) for levels in (by_row, by_column)]
-    return frame(*levels, table.tobytes(), streams.words(coder))
+    return frame(
+        streams.encode(row_levels, _LEVEL_BITS),
+        streams.encode(column_levels, _LEVEL_BITS),
+        table.tobytes(),
+        streams.ans_bytes(coder),
+    )
 
 
 def _decode_by_density(data: bytes, rows: int, columns: int) -> Mask:
     row_data, column_data, table_data, words = unframe(data)
-    by_row = streams.decode(row_data, _LEVEL_BITS, rows)
-    by_column = streams.decode(column_data, _LEVEL_BITS, columns)
+    row_levels = streams.decode(row_data, _LEVEL_BITS, rows)
+    column_levels = streams.decode(column_data, _LEVEL_BITS, columns)
     table = np.frombuffer(table_data, np.uint8)
-    coder, model = streams.ans_decoder(words), streams.stream.model.Bernoulli(perfect=False)
+
+    coder = streams.ans_decoder(words)
+    model = streams.stream.model.Bernoulli(perfect=False)
     mask = np.empty((rows, columns), np.bool_)
     for block in _row_blocks(rows, columns):
-        chances = _chances(table, by_row[block], by_column)
+        chances = _chances(table, row_levels[block], column_levels)
         mask[block] = coder.decode(model, chances).reshape(-1, columns)
     return mask

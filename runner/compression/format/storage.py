@@ -1,4 +1,4 @@
-"""One packed weight as a record in the manifest and a string of bytes."""
+"""Store one packed weight as a record in the manifest and a string of bytes."""
 
 import math
 from collections.abc import Iterator
@@ -11,9 +11,10 @@ from torch import Tensor
 
 from runner.compression.format import masks, streams
 from runner.compression.format.streams import DamagedError, frame, unframe
-from runner.compression.tensor.packed import PackedWeight
+from runner.compression.tensor.packed import PackedWeight, codes_or_values
 from runner.parsing.schema import Count, Positive, Range
 
+# The first byte of stored numbers is an index into this.
 _TYPES = (torch.int8, torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -36,72 +37,96 @@ class WeightRecord:
 
 
 def encode_weight(packed: PackedWeight) -> tuple[WeightRecord, bytes]:
-    """The parts, in order: mask, codes or values of the kept places, table, scale, zero point."""
+    """Return a weight's record and its bytes.
+
+    The parts, in order: mask, codes or values of the kept places, table, scale, zero point.
+    """
     packed = packed.to("cpu")
-    held = packed.values if packed.codes is None else packed.codes
-    assert held is not None
+    entries = codes_or_values(packed)
     parts = []
+    kept = None
     if packed.mask is not None:
         parts.append(masks.encode(packed.mask.numpy()))
-        held = held.masked_select(packed.mask)
+        entries = entries.masked_select(packed.mask)
+        kept = entries.numel()
     if packed.codes is None:
-        parts.append(_encode_numbers(held))
+        parts.append(_encode_numbers(entries))
     else:
-        parts.append(streams.encode(held.numpy().ravel(), packed.bits))
-    parts += [_encode_numbers(part) for part in (packed.table, packed.scale) if part is not None]
+        parts.append(streams.encode(entries.numpy().ravel(), packed.bits))
+    if packed.table is not None:
+        parts.append(_encode_numbers(packed.table))
+    if packed.scale is not None:
+        parts.append(_encode_numbers(packed.scale))
     if packed.zero_point is not None:
         parts.append(streams.encode(packed.zero_point.numpy().ravel(), packed.bits))
-    shapes: dict[str, Any] = {
-        name: tuple(part.shape)
-        for name in ("table", "scale", "zero_point")
-        if (part := getattr(packed, name)) is not None
-    }
+
     record = WeightRecord(
         shape=packed.shape,
         bits=packed.bits,
         axis=packed.axis,
-        kept=None if packed.mask is None else held.numel(),
+        kept=kept,
+        table=_shape_of(packed.table),
         table_rows=packed.table_rows,
+        scale=_shape_of(packed.scale),
+        zero_point=_shape_of(packed.zero_point),
         group_size=packed.group_size,
-        **shapes,
     )
     return record, frame(*parts)
+
+
+def _shape_of(part: Tensor | None) -> tuple[int, ...] | None:
+    if part is None:
+        return None
+    return tuple(part.shape)
 
 
 def decode_weight(record: WeightRecord, data: bytes) -> PackedWeight:
     """Expand a weight. The caller has checked that the model holds one of `record.shape`."""
     rows = record.shape[record.axis]
     columns = math.prod(record.shape) // rows
-    limits = {"table": (rows, 256), "scale": (rows, columns), "zero_point": (rows, columns)}
-    for name, limit in limits.items():
-        shape = getattr(record, name)
-        if shape is not None and (len(shape) != 2 or shape[0] > limit[0] or shape[1] > limit[1]):
-            raise DamagedError(f"it declares a {name} of {list(shape)}, more than the weight holds")
+    _refuse_oversized_parts(record, rows, columns)
     try:
-        packed = _decode(record, unframe(data), rows, columns)
+        packed = _decode_parts(record, unframe(data), rows, columns)
     except (ValueError, IndexError, StopIteration) as error:
         raise DamagedError("its parts are malformed") from error
-    if problem := packed.problem(rows, columns):
-        raise DamagedError(problem)
+    reason = packed.problem(rows, columns)
+    if reason:
+        raise DamagedError(reason)
     return packed.masked(packed.mask)
 
 
-def _decode(record: WeightRecord, parts: Iterator[bytes], rows: int, columns: int) -> PackedWeight:
-    fields: dict[str, Any] = {}
+def _refuse_oversized_parts(record: WeightRecord, rows: int, columns: int) -> None:
+    """Raise before any memory is taken for a part that is larger than the weight allows."""
+    max_columns = {"table": 256, "scale": columns, "zero_point": columns}
+    for name, limit in max_columns.items():
+        shape = getattr(record, name)
+        if shape is None:
+            continue
+        if len(shape) != 2 or shape[0] > rows or shape[1] > limit:
+            raise DamagedError(f"it declares a {name} of {list(shape)}, more than the weight holds")
+
+
+def _decode_parts(
+    record: WeightRecord, parts: Iterator[bytes], rows: int, columns: int
+) -> PackedWeight:
+    """Read the parts in the order in which `encode_weight` wrote them."""
+    mask = None
     count = rows * columns
     if record.kept is not None:
-        fields["mask"] = torch.from_numpy(masks.decode(next(parts), rows, columns))
-        if (count := int(fields["mask"].count_nonzero())) != record.kept:
+        mask = torch.from_numpy(masks.decode(next(parts), rows, columns))
+        count = int(mask.count_nonzero())
+        if count != record.kept:
             raise DamagedError(f"it declares {record.kept} kept weights, but its mask has {count}")
+
+    fields: dict[str, Any] = {}
     if record.bits > 8:
-        held = _decode_numbers(next(parts), count).float()
+        values = _decode_numbers(next(parts), count).float()
+        fields["values"] = _fill_matrix(values, mask, rows, columns)
     else:
-        held = torch.from_numpy(streams.decode(next(parts), record.bits, count))
-    if record.kept is not None:
-        held = held.new_zeros(rows, columns).masked_scatter_(fields["mask"], held)
-    fields["values" if record.bits > 8 else "codes"] = held.reshape(rows, columns)
-    for name in ("table", "scale"):
-        if shape := getattr(record, name):
+        codes = torch.from_numpy(streams.decode(next(parts), record.bits, count))
+        fields["codes"] = _fill_matrix(codes, mask, rows, columns)
+    for name, shape in (("table", record.table), ("scale", record.scale)):
+        if shape:
             fields[name] = _decode_numbers(next(parts), math.prod(shape)).reshape(shape)
     if record.zero_point:
         symbols = streams.decode(next(parts), record.bits, math.prod(record.zero_point))
@@ -112,27 +137,48 @@ def _decode(record: WeightRecord, parts: Iterator[bytes], rows: int, columns: in
         bits=record.bits,
         table_rows=record.table_rows,
         group_size=record.group_size,
+        mask=mask,
         **fields,
     )
 
 
+def _fill_matrix(entries: Tensor, mask: Tensor | None, rows: int, columns: int) -> Tensor:
+    """Lay the kept entries out as [rows, columns], with zeros in the pruned places."""
+    if mask is None:
+        return entries.reshape(rows, columns)
+    return entries.new_zeros(rows, columns).masked_scatter_(mask, entries)
+
+
+def _narrowest(numbers: Tensor) -> Tensor:
+    """Convert floats to the narrowest float type that holds them exactly. Leave int8 as it is."""
+    if numbers.dtype == torch.int8:
+        return numbers
+    numbers = numbers.float()
+    for dtype in (torch.float16, torch.bfloat16):
+        narrow = numbers.to(dtype)
+        if torch.equal(narrow.float(), numbers):
+            return narrow
+    return numbers
+
+
 def _encode_numbers(numbers: Tensor) -> bytes:
-    """In the narrowest type that holds them exactly, with a stream for each of its bytes."""
-    numbers = numbers.detach().flatten()
-    if numbers.dtype != torch.int8:
-        numbers = numbers.float()
-        exact = (kind for kind in _TYPES[1:] if torch.equal(numbers.to(kind).float(), numbers))
-        numbers = numbers.to(next(exact, torch.float32))
-    flat = numbers.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+    """Write numbers in their narrowest exact type, with a stream for each byte position."""
+    numbers = _narrowest(numbers.detach().flatten())
+    raw = numbers.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
     size = numbers.element_size()
-    planes = (streams.encode(flat[place::size], 8) for place in range(size))
+    planes = [streams.encode(raw[position::size], 8) for position in range(size)]
     return bytes([_TYPES.index(numbers.dtype)]) + frame(*planes)
 
 
 def _decode_numbers(data: bytes, count: int) -> Tensor:
+    """Read the `count` numbers that `_encode_numbers` wrote, as int8 or float32."""
     numbers = torch.empty(count, dtype=_TYPES[data[0]])
     size = numbers.element_size()
-    flat = numbers.view(torch.uint8).numpy() if count else np.empty(0, np.uint8)
-    for place, plane in zip(range(size), unframe(data[1:]), strict=True):
-        flat[place::size] = streams.decode(plane, 8, count)
-    return numbers if numbers.dtype == torch.int8 else numbers.float()
+    raw = np.empty(0, np.uint8)
+    if count > 0:
+        raw = numbers.view(torch.uint8).numpy()
+    for position, plane in zip(range(size), unframe(data[1:]), strict=True):
+        raw[position::size] = streams.decode(plane, 8, count)
+    if numbers.dtype == torch.int8:
+        return numbers
+    return numbers.float()

@@ -1,4 +1,4 @@
-"""Arrays of small integers as bytes: bit-packed, or entropy-coded where that is smaller.
+"""Store arrays of small integers as bytes: bit-packed, or entropy-coded where that is smaller.
 
 Readers are told how many symbols to expect, so no stream can expand beyond what was asked for.
 """
@@ -10,8 +10,14 @@ import constriction
 import numpy as np
 from numpy.typing import NDArray
 
+from runner.compression.tensor.packed import ceil_div
+
 Symbols = NDArray[np.uint8]
-_PACKED, _CODED = 0, 1
+# The first byte of a stream.
+_PACKED = 0
+_CODED = 1
+# Entropy coding is not tried on streams that pack into this many bytes.
+_SHORT_STREAM = 16
 # A multiple of 8. Working in chunks bounds the memory that wider copies take.
 CHUNK = 2**20
 # What each byte of a stored histogram stands for: exact in float64, so every machine agrees.
@@ -37,79 +43,98 @@ def frame(*parts: bytes) -> bytes:
 
 
 def unframe(data: bytes) -> Iterator[bytes]:
-    at = 0
-    while at < len(data):
+    """Yield the parts that `frame` joined."""
+    offset = 0
+    while offset < len(data):
         length = 0
-        for place, byte in enumerate(data[at : at + 9]):
-            length |= (byte & 127) << 7 * place
-            at += 1
+        for place, byte in enumerate(data[offset : offset + 9]):
+            length |= (byte & 127) << (7 * place)
+            offset += 1
             if byte < 128:
                 break
-        if at + length > len(data):
+        if offset + length > len(data):
             raise DamagedError("a part is longer than what holds it")
-        yield data[at : at + length]
-        at += length
+        yield data[offset : offset + length]
+        offset += length
 
 
 def _chunks(symbols: Symbols) -> list[Symbols]:
+    """Split into views of at most `CHUNK` symbols. Writing to one writes to `symbols`."""
     return [symbols[start : start + CHUNK] for start in range(0, len(symbols), CHUNK)]
 
 
 def pack_bits(symbols: Symbols, bits: int) -> bytes:
-    """`bits` bits a symbol, least significant first, with no padding until the end."""
+    """Write `bits` bits a symbol, least significant first, with no padding until the end."""
     if bits == 8:
         return symbols.tobytes()
-    return b"".join(
-        np.packbits(
-            np.unpackbits(chunk[:, None], axis=1, count=bits, bitorder="little"), bitorder="little"
-        ).tobytes()
-        for chunk in _chunks(symbols)
-    )
+    pieces = []
+    for chunk in _chunks(symbols):
+        single_bits = np.unpackbits(chunk[:, None], axis=1, count=bits, bitorder="little")
+        pieces.append(np.packbits(single_bits, bitorder="little").tobytes())
+    return b"".join(pieces)
 
 
 def unpack_bits(data: bytes, bits: int, count: int) -> Symbols:
-    if len(data) != -(-count * bits // 8):
+    """Read the `count` symbols that `pack_bits` wrote."""
+    if len(data) != ceil_div(count * bits, 8):
         raise DamagedError(f"{len(data)} bytes do not hold {count} codes of {bits} bits")
     source = np.frombuffer(data, np.uint8)
     symbols = np.empty(count, np.uint8)
+    chunk_bytes = CHUNK * bits // 8
     for number, chunk in enumerate(_chunks(symbols)):
-        piece = source[number * CHUNK * bits // 8 :][: CHUNK * bits // 8]
-        flat = np.unpackbits(piece, count=len(chunk) * bits, bitorder="little")
-        chunk[:] = np.packbits(flat.reshape(-1, bits), axis=1, bitorder="little")[:, 0]
+        start = number * chunk_bytes
+        piece = source[start : start + chunk_bytes]
+        single_bits = np.unpackbits(piece, count=len(chunk) * bits, bitorder="little")
+        chunk[:] = np.packbits(single_bits.reshape(-1, bits), axis=1, bitorder="little")[:, 0]
     return symbols
 
 
-def _model(histogram: Symbols) -> Any:
+def _entropy_model(histogram: Symbols) -> Any:
     # One spare symbol: the coder needs at least two.
     return stream.model.Categorical(np.append(_FREQUENCIES[histogram], 0.0), perfect=False)
 
 
 def encode(symbols: Symbols, bits: int) -> bytes:
-    """A flat array of symbols below `2**bits`, in the smaller of the two forms."""
-    packed_size = -(-len(symbols) * bits // 8)
-    if packed_size > 16:
-        counts = np.sum([np.bincount(c, minlength=2**bits) for c in _chunks(symbols)], axis=0)
-        first, last = np.flatnonzero(counts)[[0, -1]].tolist()
-        counts = counts[first : last + 1]
-        scaled = counts * (_FREQUENCIES[-1] / counts.max())
-        histogram = np.abs(scaled[:, None] - _FREQUENCIES).argmin(axis=1).astype(np.uint8)
-        coder, model = stream.stack.AnsCoder(), _model(histogram)
-        for chunk in reversed(_chunks(symbols)):
-            coder.encode_reverse(chunk.astype(np.int32) - first, model)
-        coded: bytes = bytes([first, last]) + histogram.tobytes() + words(coder)
+    """Write a flat array of symbols below `2**bits`, in the smaller of the two forms."""
+    packed_size = ceil_div(len(symbols) * bits, 8)
+    if packed_size > _SHORT_STREAM:
+        coded = _entropy_code(symbols, bits)
         if len(coded) < packed_size:
             return bytes([_CODED]) + coded
     return bytes([_PACKED]) + pack_bits(symbols, bits)
 
 
+def _entropy_code(symbols: Symbols, bits: int) -> bytes:
+    """Write the first and last symbol in use, a frequency byte for each between, and ANS words."""
+    chunks = _chunks(symbols)
+    counts = np.sum([np.bincount(chunk, minlength=2**bits) for chunk in chunks], axis=0)
+    used = np.flatnonzero(counts)
+    first = int(used[0])
+    last = int(used[-1])
+    counts = counts[first : last + 1]
+
+    scaled = counts * (_FREQUENCIES[-1] / counts.max())
+    distances = np.abs(scaled[:, None] - _FREQUENCIES)
+    histogram: Symbols = distances.argmin(axis=1).astype(np.uint8)
+
+    coder = stream.stack.AnsCoder()
+    model = _entropy_model(histogram)
+    # ANS is a stack: what is encoded last is decoded first.
+    for chunk in reversed(chunks):
+        coder.encode_reverse(chunk.astype(np.int32) - first, model)
+    return bytes([first, last]) + histogram.tobytes() + ans_bytes(coder)
+
+
 def decode(data: bytes, bits: int, count: int) -> Symbols:
+    """Read the `count` symbols that `encode` wrote."""
     if data[0] == _PACKED:
         return unpack_bits(data[1:], bits, count)
     form, first, last = data[:3]
     histogram = np.frombuffer(data, np.uint8, max(last - first + 1, 0), offset=3)
     if form != _CODED or last >> bits or not histogram.any():
         raise DamagedError("a stream has a wrong header")
-    coder, model = ans_decoder(data[3 + len(histogram) :]), _model(histogram)
+    coder = ans_decoder(data[3 + len(histogram) :])
+    model = _entropy_model(histogram)
     symbols = np.empty(count, np.uint8)
     for chunk in _chunks(symbols):
         chunk[:] = coder.decode(model, len(chunk)) + first
@@ -118,10 +143,12 @@ def decode(data: bytes, bits: int, count: int) -> Symbols:
     return symbols
 
 
-def words(coder: Any) -> bytes:
+def ans_bytes(coder: Any) -> bytes:
+    """Return what an ANS coder holds, as little-endian 32-bit words."""
     data: bytes = coder.get_compressed().astype("<u4").tobytes()
     return data
 
 
 def ans_decoder(data: bytes) -> Any:
+    """Make an ANS coder that decodes what `ans_bytes` returned."""
     return stream.stack.AnsCoder(np.frombuffer(data, "<u4").astype(np.uint32))

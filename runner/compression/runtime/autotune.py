@@ -1,60 +1,78 @@
-"""Choosing among implementations by timing them on the inputs that they really get."""
+"""Choose among implementations by timing them on the inputs that they really get."""
 
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from runner.compression.attached.shadow import input_of
+from runner.compression.runtime import timing
 from runner.errors import UserError
 
 Forward = Callable[..., Any]
 REFERENCE = "reference"
 # A challenger has to be this much faster, so that noise does not pick one that is not.
 _MARGIN = 0.9
-_SECONDS, _MIN_ROUNDS, _MAX_ROUNDS = 0.005, 3, 30
+# About how long the fastest candidate is timed for.
+_SECONDS = 0.005
+_MIN_ROUNDS = 3
+_MAX_ROUNDS = 30
+# Every candidate runs this many rounds before a slow one may be left out.
+_FULL_ROUNDS = 2
 
 
 def winner(seconds: Mapping[str, float]) -> str:
-    """The fastest candidate, if it clearly beats the reference."""
-    best = min(seconds, key=seconds.__getitem__)
-    return best if seconds[best] < _MARGIN * seconds[REFERENCE] else REFERENCE
+    """Name the fastest candidate if it clearly beats the reference, and else the reference."""
+    fastest = min(seconds, key=seconds.__getitem__)
+    if seconds[fastest] < _MARGIN * seconds[REFERENCE]:
+        return fastest
+    return REFERENCE
 
 
-def measure(candidates: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
-    """Each candidate's best time in seconds, over interleaved rounds."""
-    best: dict[str, float] = {}
-    for name, run in candidates.items():
-        try:
-            run()
-            best[name] = math.inf
-        except UserError:  # a kernel that can't take this input; the reference may
-            if name == REFERENCE:
-                raise
-    for done in range(_MAX_ROUNDS):
-        # By best times, not by the clock: a busy machine must not cut the rounds short.
-        hopeless = max(3 * min(best.values()), _SECONDS / done) if done else math.inf
-        running = [name for name in best if best[name] <= hopeless]
-        enough = done >= _MIN_ROUNDS and done * min(best.values()) > _SECONDS
-        if enough or (done > 1 and len(running) == 1):
+def best_times(candidates: timing.Runners) -> dict[str, float]:
+    """Return the best time, in seconds, of each candidate that accepts the input."""
+    best = dict.fromkeys(_warm_up(candidates), math.inf)
+    for rounds_done in range(_MAX_ROUNDS):
+        contenders = {name: candidates[name] for name in _contenders(best, rounds_done)}
+        if not contenders:
             break
-        for name in running if done > 1 else best:
-            best[name] = min(best[name], _time(candidates[name]))
+        for name, seconds in timing.time_round(contenders).items():
+            best[name] = min(best[name], *seconds)
     return best
 
 
-def _time(run: Callable[[], Any]) -> float:
-    cuda = torch.cuda.is_initialized()
-    if cuda:
-        torch.cuda.synchronize()
-    start = perf_counter()
-    run()
-    if cuda:
-        torch.cuda.synchronize()
-    return perf_counter() - start
+def _warm_up(candidates: timing.Runners) -> list[str]:
+    """Call each candidate once, and name those that accept the input."""
+    accepted = []
+    for name, run in candidates.items():
+        try:
+            run()
+        except UserError:
+            # A kernel may refuse an input that the reference takes.
+            if name == REFERENCE:
+                raise
+        else:
+            accepted.append(name)
+    return accepted
+
+
+def _contenders(best: Mapping[str, float], rounds_done: int) -> list[str]:
+    """Name the candidates that are worth another round: none once the winner is clear.
+
+    This goes by best times and not by the clock, so a busy machine can't cut the rounds short.
+    """
+    if rounds_done < _FULL_ROUNDS:
+        return list(best)
+    fastest = min(best.values())
+    if rounds_done >= _MIN_ROUNDS and rounds_done * fastest > _SECONDS:
+        return []
+    cutoff = max(3 * fastest, _SECONDS / rounds_done)
+    contenders = [name for name in best if best[name] <= cutoff]
+    if len(contenders) == 1:
+        return []
+    return contenders
 
 
 class Race:
@@ -63,7 +81,7 @@ class Race:
     One row and a thousand have different winners, so each power of two in size is timed anew.
 
     Attributes:
-        first: the times on the first input, which reports go by.
+        first: each candidate's seconds on the first input. Reports use these.
     """
 
     def __init__(self, candidates: Mapping[str, Forward]) -> None:
@@ -72,13 +90,13 @@ class Race:
         self._winners: dict[tuple[int, torch.dtype], Forward] = {}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        x = args[0] if args else next(v for v in kwargs.values() if isinstance(v, Tensor))
-        size = x.numel().bit_length(), x.dtype
-        run = self._winners.get(size)
-        if run is None:
-            seconds = measure(
-                {name: partial(run, *args, **kwargs) for name, run in self.candidates.items()}
-            )
-            self.first = self.first or seconds
-            run = self._winners[size] = self.candidates[winner(seconds)]
-        return run(*args, **kwargs)
+        """Run the winner for this size and type of input. The first such call times them all."""
+        x = input_of(args, kwargs)
+        key = (x.numel().bit_length(), x.dtype)
+        if key not in self._winners:
+            calls = {name: partial(run, *args, **kwargs) for name, run in self.candidates.items()}
+            seconds = best_times(calls)
+            if self.first is None:
+                self.first = seconds
+            self._winners[key] = self.candidates[winner(seconds)]
+        return self._winners[key](*args, **kwargs)

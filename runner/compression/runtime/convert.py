@@ -1,7 +1,8 @@
-"""Switching a compressed model between runtime modes, in place."""
+"""Switch a compressed model between runtime modes, in place."""
 
 import copy
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,11 +13,11 @@ from runner import registry
 from runner.compression.attached.shadow import stacks_of
 from runner.compression.attached.weights import (
     CompressedWeight,
-    compressed_weights,
     release,
     restore,
+    tied_weights,
 )
-from runner.compression.runtime.autotune import REFERENCE, Race
+from runner.compression.runtime.autotune import REFERENCE, Forward, Race
 from runner.compression.runtime.dispatch import (
     KernelCall,
     ModuleRuntime,
@@ -30,12 +31,15 @@ from runner.compression.runtime.fusion import adapt_blocks
 from runner.compression.runtime.kernels import Kernel, KernelChoice, KernelLayer, overrides
 from runner.compression.runtime.modes import RuntimeMode, current_mode, single_mode
 from runner.compression.tensor.calls import Inputs, call
-from runner.compression.tensor.layers import layers_of
+from runner.compression.tensor.layers import Layer, layers_of
+from runner.compression.tensor.packed import PackedWeight
 from runner.errors import UserError
 
 M = TypeVar("M", bound=nn.Module)
 log = logging.getLogger(__name__)
-_RAW = "it is in raw mode, which can't be switched"
+_RAW_REASON = "it is in raw mode, which can't be switched"
+# By registered name, highest priority first.
+_KernelClasses = dict[str, type[Kernel]]
 
 
 def convert(model: M, mode: RuntimeMode | str, *, example: Inputs | None = None) -> M:
@@ -50,24 +54,28 @@ def convert(model: M, mode: RuntimeMode | str, *, example: Inputs | None = None)
     layers = [module for module in model.modules() if stacks_of(module)]
     if mode != RuntimeMode.RAW and layers and all(map(_is_raw, layers)):
         raise UserError(
-            f"The model can't be converted to {mode}: {_RAW}. "
+            f"The model can't be converted to {mode}: {_RAW_REASON}. "
             "Compress or load it outside pause_wrapping()."
         )
-    device = _gpu(model) if mode == RuntimeMode.GPU else None
+    gpu = None
+    if mode == RuntimeMode.GPU:
+        gpu = _find_gpu(model)
     kernels = _kernels_for(mode)
+
     reset(model)
+    if mode == RuntimeMode.DEFAULT:
+        return model
     if mode == RuntimeMode.RAW:
-        for module in layers:
-            for stack in stacks_of(module).values():
-                stack.raw = True  # on the stack, so that it ends with the compression
-    elif mode != RuntimeMode.DEFAULT:
-        try:
-            _serve(model.cpu() if mode == RuntimeMode.CPU else model, mode, kernels, device)
-        except BaseException:
-            reset(model)
-            raise
-        if example is not None and mode == RuntimeMode.INFERENCE_AUTO:
-            _run_once(model, example)
+        _mark_raw(layers)
+        return model
+
+    try:
+        _install_kernels(model, mode, kernels, gpu)
+    except BaseException:
+        reset(model)
+        raise
+    if example is not None and mode == RuntimeMode.INFERENCE_AUTO:
+        _run_once(model, example)
     return model
 
 
@@ -89,22 +97,37 @@ def apply_current_mode(model: nn.Module) -> None:
 
 
 def kernel_report(model: nn.Module) -> dict[str, KernelChoice]:
-    """Each compressed module's kernel, or why it has none. A race reports on its first input."""
-    default = ModuleRuntime(reason="default mode uses the reference implementation")
+    """Return each compressed module's kernel, or why it has none, by module name.
+
+    Under INFERENCE_AUTO this is the winner on the module's first input.
+    """
     return {
-        name: KernelChoice(None, _RAW)
-        if _is_raw(module)
-        else (runtime_of(module) or default).choice()
-        for name, module in model.named_modules()
-        if stacks_of(module)
+        name: _kernel_choice(module) for name, module in model.named_modules() if stacks_of(module)
     }
+
+
+def _kernel_choice(module: nn.Module) -> KernelChoice:
+    if _is_raw(module):
+        return KernelChoice(None, _RAW_REASON)
+    runtime = runtime_of(module)
+    if runtime is None:
+        return KernelChoice(None, "default mode uses the reference implementation")
+    return runtime.choice()
+
+
+def _mark_raw(layers: list[nn.Module]) -> None:
+    # The mark is on the stack, so that it ends when the compression is taken off.
+    for module in layers:
+        for stack in stacks_of(module).values():
+            stack.raw = True
 
 
 def _is_raw(module: nn.Module) -> bool:
     return any(getattr(stack, "raw", False) for stack in stacks_of(module).values())
 
 
-def _gpu(model: nn.Module) -> torch.device:
+def _find_gpu(model: nn.Module) -> torch.device:
+    """Return the CUDA device that the model is on, or else the current one."""
     if not torch.cuda.is_available():
         raise UserError(
             "Runtime mode gpu needs a CUDA device, and torch finds none. "
@@ -113,8 +136,8 @@ def _gpu(model: nn.Module) -> torch.device:
     return next((p.device for p in model.parameters() if p.is_cuda), torch.device("cuda"))
 
 
-def _kernels_for(mode: RuntimeMode) -> dict[str, type[Kernel]]:
-    """The registered kernels that serve `mode`, highest priority first."""
+def _kernels_for(mode: RuntimeMode) -> _KernelClasses:
+    """Return the registered kernels that support `mode`, highest priority first."""
     if mode in (RuntimeMode.RAW, RuntimeMode.DEFAULT):
         return {}
     found = {name: registry.kernels.get(name) for name in registry.kernels.names()}
@@ -132,78 +155,133 @@ def _kernels_for(mode: RuntimeMode) -> dict[str, type[Kernel]]:
     return {name: found[name] for name in ranked if mode.is_supported_by(found[name].modes)}
 
 
-def _serve(
-    model: nn.Module,
-    mode: RuntimeMode,
-    kernels: dict[str, type[Kernel]],
-    device: torch.device | None,
+def _install_kernels(
+    model: nn.Module, mode: RuntimeMode, kernels: _KernelClasses, gpu: torch.device | None
 ) -> None:
-    parents = {child: parent for parent in model.modules() for child in parent.children()}
-    kinds = {m: layers_of(m, parents.get(m)) for m in model.modules() if stacks_of(m)}
-    tied: dict[nn.Module, list[CompressedWeight]] = {}
-    for weight in compressed_weights(model):
-        tied.setdefault(stacks_of(weight.module)[weight.parameter], []).append(weight)
-    if not tied:
+    """Give each compressed layer its kernel, and move the model to the device of `mode`."""
+    if mode == RuntimeMode.CPU:
+        model.cpu()
+    # Looked up first, because a released weight is empty and no longer counts as a layer.
+    layers = _compressed_layers(model)
+    if not layers:
         log.info("The model has no compressed layers, so %s mode changes nothing.", mode)
-    while tied:  # popped, so that each weight's codes are freed as soon as it has been repacked
-        weights = tied.pop(next(iter(tied)))
-        packed = weights[0].packed.to(device) if device else weights[0].packed
-        shared: dict[Any, Any] = {}
-        built: list[dict[str, Kernel]] = []
-        for weight in weights:
-            kind = kinds[weight.module][weight.parameter].kind
-            layer = KernelLayer(weight.module, kind, packed, weight.input, shared)
-            built.append({} if _is_raw(weight.module) else _serve_layer(layer, mode, kernels))
-        if mode != RuntimeMode.INFERENCE_AUTO and all(built):
-            able = (k.packed for b in built for k in b.values() if overrides(k, "packed"))
-            source = next(able, partial(copy.copy, packed))
-            for weight in weights:
-                release(weight.module, weight.parameter, source)
-    if device:
-        model.to(device)
+
+    # One weight at a time, so that its codes are freed as soon as they have been repacked.
+    for weights in tied_weights(model):
+        _install_for_weight(weights, layers, mode, kernels, gpu)
+    if gpu is not None:
+        model.to(gpu)
     adapt_blocks(model, mode)
+
     if mode != RuntimeMode.INFERENCE_AUTO:
         for name, choice in kernel_report(model).items():
             if choice.reason:
                 log.info("%s has no %s kernel: %s.", name or "The model", mode, choice.reason)
 
 
-def _serve_layer(
-    layer: KernelLayer, mode: RuntimeMode, kernels: dict[str, type[Kernel]]
-) -> dict[str, Kernel]:
+def _compressed_layers(model: nn.Module) -> dict[nn.Module, dict[str, Layer]]:
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
+    compressed = [module for module in model.modules() if stacks_of(module)]
+    return {module: layers_of(module, parents.get(module)) for module in compressed}
+
+
+def _install_for_weight(
+    weights: list[CompressedWeight],
+    layers: dict[nn.Module, dict[str, Layer]],
+    mode: RuntimeMode,
+    kernels: _KernelClasses,
+    gpu: torch.device | None,
+) -> None:
+    """Give a kernel to each layer that shares one weight. Drop the floats if none needs them."""
+    packed = weights[0].packed
+    if gpu is not None:
+        packed = packed.to(gpu)
+
+    shared: dict[Any, Any] = {}
+    built: list[Kernel] = []
+    needs_floats = mode == RuntimeMode.INFERENCE_AUTO
+    for weight in weights:
+        if _is_raw(weight.module):
+            needs_floats = True
+            continue
+        kind = layers[weight.module][weight.parameter].kind
+        layer = KernelLayer(weight.module, kind, packed, weight.input, shared)
+        runtime = _install_for_layer(layer, mode, kernels)
+        built.extend(runtime.kernels.values())
+        if not runtime.kernels:
+            needs_floats = True
+
+    if not needs_floats:
+        source = _packed_source(built, packed)
+        for weight in weights:
+            release(weight.module, weight.parameter, source)
+
+
+def _packed_source(built: list[Kernel], packed: PackedWeight) -> Callable[[], PackedWeight]:
+    """Return a function that rebuilds `packed`. It keeps the original only if no kernel can."""
+    for kernel in built:
+        if overrides(kernel, "packed"):
+            return kernel.packed
+    return partial(copy.copy, packed)
+
+
+def _install_for_layer(
+    layer: KernelLayer, mode: RuntimeMode, kernels: _KernelClasses
+) -> ModuleRuntime:
+    """Replace the layer's forward by its kernel or, under INFERENCE_AUTO, by a race of them."""
+    runtime = _build_kernels(layer, mode, kernels)
+    forwards = {
+        name: _kernel_forward(kernel, layer)
+        for name, kernel in runtime.kernels.items()
+        if kernel.computes
+    }
+    forward = next(iter(forwards.values()), None)
+    if runtime.kernels and mode == RuntimeMode.INFERENCE_AUTO:
+        runtime.race = Race({REFERENCE: reference_forward(layer.module), **forwards})
+        forward = runtime.race.forward
+    install(layer.module, runtime, forward)
+    return runtime
+
+
+def _build_kernels(layer: KernelLayer, mode: RuntimeMode, kernels: _KernelClasses) -> ModuleRuntime:
+    """Build the first kernel that accepts the layer or, under INFERENCE_AUTO, all that do."""
     runtime = ModuleRuntime()
-    refusals: dict[str, list[str]] = {}
+    names_by_reason: dict[str, list[str]] = {}
     for name, cls in kernels.items():
-        if why := _misfit(cls, layer, mode) or cls.refusal(layer):
-            refusals.setdefault(why, []).append(name)
+        reason = _unsupported_reason(cls, layer, mode) or cls.refusal(layer)
+        if reason:
+            names_by_reason.setdefault(reason, []).append(name)
             continue
         runtime.kernels[name] = cls(layer)
         if mode != RuntimeMode.INFERENCE_AUTO:
             break
-    own = list(layer.module.parameters())
-    calls = {
-        name: KernelCall(
-            kernel.forward, own, None if kernel.transforms_input else layer.input
-        ).forward
-        for name, kernel in runtime.kernels.items()
-        if kernel.computes
-    }
-    forward = next(iter(calls.values()), None)
     if not runtime.kernels:
-        reasons = [f"{', '.join(names)}: {why}" for why, names in refusals.items()]
-        runtime.reason = next(iter(refusals)) if len(reasons) == 1 else "; ".join(reasons)
-        runtime.reason = runtime.reason or f"no kernel is registered for {mode} mode"
-    elif mode == RuntimeMode.INFERENCE_AUTO:
-        runtime.race = Race({REFERENCE: reference_forward(layer.module), **calls})
-        forward = runtime.race.forward
-    install(layer.module, runtime, forward)
-    return runtime.kernels
+        runtime.reason = _join_reasons(names_by_reason, mode)
+    return runtime
 
 
-def _misfit(cls: type[Kernel], layer: KernelLayer, mode: RuntimeMode) -> str | None:
-    """Why a kernel can't stand in for this layer, whatever its weight."""
+def _join_reasons(names_by_reason: dict[str, list[str]], mode: RuntimeMode) -> str:
+    """Say why no kernel took a layer. Kernels are named only if their reasons differ."""
+    if not names_by_reason:
+        return f"no kernel is registered for {mode} mode"
+    if len(names_by_reason) == 1:
+        return next(iter(names_by_reason))
+    return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in names_by_reason.items())
+
+
+def _kernel_forward(kernel: Kernel, layer: KernelLayer) -> Forward:
+    parameters = list(layer.module.parameters())
+    if kernel.transforms_input:
+        return KernelCall(kernel.forward, parameters).forward
+    return KernelCall(kernel.forward, parameters, layer.input).forward
+
+
+def _unsupported_reason(cls: type[Kernel], layer: KernelLayer, mode: RuntimeMode) -> str | None:
+    """Say why a kernel can't stand in for this layer, whatever its weight. None if it can."""
     if not cls.computes:
-        return "it only stores weights" if mode == RuntimeMode.INFERENCE_AUTO else None
+        if mode == RuntimeMode.INFERENCE_AUTO:
+            return "it only stores weights"
+        return None
     if layer.kind == "attention":
         return "attention reads this weight itself, and calls no layer"
     if layer.kind == "transposed convolution" or isinstance(layer.module, nn.EmbeddingBag):
@@ -217,6 +295,7 @@ def _misfit(cls: type[Kernel], layer: KernelLayer, mode: RuntimeMode) -> str | N
 
 
 def _run_once(model: nn.Module, example: Inputs) -> None:
+    """Call the model in eval mode, then give each module its training flag back."""
     training = {module: module.training for module in model.modules()}
     try:
         with torch.no_grad():

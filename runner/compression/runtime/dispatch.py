@@ -1,4 +1,4 @@
-"""How a kernel takes over a module: as its `forward`, with class, name and hooks unchanged."""
+"""Let a kernel take over a module's `forward`. Its class, name and hooks stay as they are."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -8,15 +8,15 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from runner.compression.attached.shadow import TRANSFORM, original_class, transform_of
+from runner.compression.attached.shadow import TRANSFORM, original_class, remove_hooks, transform_of
 from runner.compression.runtime.autotune import REFERENCE, Forward, Race, winner
 from runner.compression.runtime.kernels import Kernel, KernelChoice
 from runner.compression.tensor.activations import apply_input, on_values
 from runner.compression.tensor.packed import PackedInput
 from runner.errors import UserError
 
-_STATE = "_runtime"
-_GO_BACK = 'Call runner.convert(model, "default") first.'
+_RUNTIME_ATTRIBUTE = "_runtime"
+_CONVERT_BACK = 'Call runner.convert(model, "default") first.'
 
 
 @attrs.define(eq=False)
@@ -26,7 +26,9 @@ class ModuleRuntime:
     Attributes:
         kernels: the chosen kernel or, under INFERENCE_AUTO, all that were built.
         reason: why there is none.
+        race: under INFERENCE_AUTO, the race of these kernels and the reference.
         outer: a race of a block around the module, and what each of its winners means for it.
+        replaced_forward: whether the module has been given another `forward`.
     """
 
     kernels: dict[str, Kernel] = attrs.field(factory=dict)
@@ -36,57 +38,85 @@ class ModuleRuntime:
     replaced_forward: bool = False
 
     def choice(self) -> KernelChoice:
-        if self.outer and (seconds := self.outer[0].first) and winner(seconds) in self.outer[1]:
-            return self.outer[1][winner(seconds)]
+        """Return the kernel that runs the module, or why none does."""
+        block_choice = self._block_choice()
+        if block_choice is not None:
+            return block_choice
         if self.race is None:
             return KernelChoice(next(iter(self.kernels), None), self.reason)
-        if self.race.first is None:
+        seconds = self.race.first
+        if seconds is None:
             return KernelChoice(None, "not timed yet: the layer has not been called")
-        if (name := winner(self.race.first)) != REFERENCE:
-            return KernelChoice(name)
-        times = ", ".join(f"{name} {1e3 * s:.3g} ms" for name, s in self.race.first.items())
+        fastest = winner(seconds)
+        if fastest != REFERENCE:
+            return KernelChoice(fastest)
+        times = ", ".join(f"{name} {1e3 * time:.3g} ms" for name, time in seconds.items())
         return KernelChoice(None, f"no kernel was clearly faster ({times})")
+
+    def _block_choice(self) -> KernelChoice | None:
+        """Return what the race of the surrounding block decided for this module, if anything."""
+        if self.outer is None:
+            return None
+        race, choice_by_winner = self.outer
+        if not race.first:
+            return None
+        return choice_by_winner.get(winner(race.first))
 
 
 def runtime_of(module: nn.Module) -> ModuleRuntime | None:
-    return vars(module).get(_STATE)
+    """Return what `convert` did to the module, or None if it did nothing."""
+    return vars(module).get(_RUNTIME_ATTRIBUTE)
 
 
 def install(module: nn.Module, runtime: ModuleRuntime, forward: Forward | None = None) -> None:
-    vars(module)[_STATE] = runtime
+    """Store `runtime` on the module, and make `forward` its forward if one is given.
+
+    `forward` has to apply the input transform itself. A module with a kernel refuses
+    `load_state_dict`.
+    """
+    vars(module)[_RUNTIME_ATTRIBUTE] = runtime
     if forward is not None:
         runtime.replaced_forward = True
         vars(module)["forward"] = forward
-        if transform := transform_of(module):
-            transform.bypassed = True
+        _set_transform_bypassed(module, True)
     if runtime.kernels:
-        module._register_load_state_dict_pre_hook(_refuse_loading)
+        module.register_load_state_dict_pre_hook(_refuse_new_weights)
 
 
 def uninstall(module: nn.Module) -> None:
-    if vars(module).pop(_STATE).replaced_forward:
+    """Undo `install`, and remove the `keep_unfused` hook."""
+    runtime = vars(module).pop(_RUNTIME_ATTRIBUTE)
+    if runtime.replaced_forward:
         del vars(module)["forward"]
-        if transform := transform_of(module):
-            transform.bypassed = False
-    for hooks in (module._forward_pre_hooks, module._load_state_dict_pre_hooks):
-        for key, hook in list(hooks.items()):
-            if getattr(hook, "hook", hook) in (keep_unfused, _refuse_loading):
-                del hooks[key]
+        _set_transform_bypassed(module, False)
+    remove_hooks(module._forward_pre_hooks, keep_unfused)
+    remove_hooks(module._load_state_dict_pre_hooks, _refuse_new_weights, _refuse_loading)
+
+
+def _set_transform_bypassed(module: nn.Module, bypassed: bool) -> None:
+    transform = transform_of(module)
+    if transform is not None:
+        transform.bypassed = bypassed
 
 
 def keep_unfused(module: nn.Module, args: Any) -> None:
-    """A pre-hook. Without one, `TransformerEncoderLayer` reads weights and calls no layer."""
+    """Do nothing. Without a pre-hook, `TransformerEncoderLayer` would not call its layers."""
+
+
+def _refuse_new_weights(module: nn.Module, state: Any, prefix: str, *_: Any) -> None:
+    """Raise before `load_state_dict` writes to a module that has a kernel."""
+    _refuse_loading(state, prefix)
 
 
 def _refuse_loading(state: Any, prefix: str, *_: Any) -> None:
+    # Models pickled by the first release hold this function as their hook, with this signature.
     if any(key.startswith(prefix) for key in state):
-        raise UserError(
-            f'"{prefix[:-1]}" has a kernel, which would not see new weights. {_GO_BACK}'
-        )
+        name = prefix.removesuffix(".")
+        raise UserError(f'"{name}" has a kernel, which would not see new weights. {_CONVERT_BACK}')
 
 
 class _NoGradient(torch.autograd.Function):
-    """Running outside `no_grad` is harmless. A gradient that silently stops here is not."""
+    """Lets a kernel run outside `no_grad`, but raises where a gradient would silently stop."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, run: Callable[[Tensor], Tensor], anchor: Tensor) -> Tensor:
@@ -94,21 +124,22 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise UserError(f"Kernels are for inference, and have no gradient. {_GO_BACK}")
+        raise UserError(f"Kernels are for inference, and have no gradient. {_CONVERT_BACK}")
 
 
 @attrs.frozen(eq=False)
 class KernelCall:
-    """A kernel's forward, made fit to stand in for that of a module with these `parameters`."""
+    """Wraps a kernel's `run` so that it can replace the forward of a module with `parameters`."""
 
     run: Callable[[Tensor], Tensor]
     parameters: Sequence[Tensor]
     input: PackedInput | None = None
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        """Apply the input transform, if there is one, and run the kernel."""
         (x,) = args or kwargs.values()
-        if torch._C._is_tracing() or torch.compiler.is_exporting():
-            raise UserError(f"Kernels can't be traced or exported. {_GO_BACK}")
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined, no-untyped-call]
+            raise UserError(f"Kernels can't be traced or exported. {_CONVERT_BACK}")
         if torch.compiler.is_compiling():
             # Rewritten bytecode may free a tensor while C code still holds its address.
             eager: Callable[[Tensor], Tensor] = torch.compiler.disable(self.forward)
@@ -128,10 +159,11 @@ class Reference:
     """A module's own computation, input transform included, while kernels have that bypassed."""
 
     def __init__(self, module: nn.Module) -> None:
-        # A twin that shares the parameters, because switching the flag would not be thread-safe.
+        # A twin that shares the parameters, because switching `bypassed` would not be thread-safe.
         self.twin = copy.copy(module)
         self.transform = copy.copy(transform_of(module))
-        if self.transform and self.transform.fixed.pad_value:
+        if self.transform is not None and self.transform.fixed.pad_value:
+            # Only the shadow class pads with that value, and it asks its transform for it.
             self.twin._modules = {**module._modules, TRANSFORM: self.transform}
             return
         # Plain attributes are read faster than a shadowed weight, which pays for the race's lookup.
@@ -141,18 +173,26 @@ class Reference:
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Any:
         (x,) = args or kwargs.values()
-        return self.twin.forward(on_values(self.transform.forward, x) if self.transform else x)
+        if self.transform is not None:
+            x = on_values(self.transform.forward, x)
+        return self.twin.forward(x)
 
 
 def reference_forward(module: nn.Module) -> Forward:
+    """Return the module's computation without kernels. Call this before `install`."""
     reference = Reference(module)
-    return reference.forward if reference.transform else reference.twin.forward
+    if reference.transform is None:
+        return reference.twin.forward
+    return reference.forward
 
 
 def has_own_forward(module: nn.Module) -> bool:
-    """Whether a user's subclass or patch may compute something else than the standard layer."""
-    return "forward" in vars(module) or any(
-        {"forward", "_conv_forward"} & vars(cls).keys()
-        and not cls.__module__.startswith(("torch.nn.", "transformers.pytorch_utils"))
-        for cls in original_class(module).__mro__
-    )
+    """Tell whether a user's subclass or patch may compute something else than the usual layer."""
+    if "forward" in vars(module):
+        return True
+    for cls in original_class(module).__mro__:
+        is_standard = cls.__module__.startswith(("torch.nn.", "transformers.pytorch_utils"))
+        defines_forward = "forward" in vars(cls) or "_conv_forward" in vars(cls)
+        if defines_forward and not is_standard:
+            return True
+    return False

@@ -54,25 +54,25 @@ class Kernel:
 
     @classmethod
     def refusal(cls, layer: KernelLayer) -> str | None:
-        """Why this kernel won't take the layer, or None if it will."""
+        """Say why this kernel won't take the layer, or return None if it will."""
         return None
 
     def __init__(self, layer: KernelLayer) -> None:
         """Repack the weight. Keeping `layer` itself would keep a byte for every code."""
 
     def forward(self, x: Tensor) -> Tensor:
-        """The layer's output, bias included."""
+        """Compute the layer's output, bias included."""
         raise NotImplementedError(f"{type(self).__name__} has no forward.")
 
     def packed(self) -> PackedWeight:
-        """`layer.packed`, rebuilt. Without this method the original is kept beside the kernel."""
+        """Rebuild `layer.packed`. Without this method the original is kept beside the kernel."""
         raise NotImplementedError
 
     @classmethod
     def fuse(
         cls, modules: Sequence[nn.Module], kernels: Mapping[nn.Module, "Kernel"]
     ) -> Fusion | None:
-        """A fused form of the first few `modules`, which run one after the other in eval mode.
+        """Fuse the first few `modules`, which run in turn in eval mode, or return None.
 
         `kernels` holds this class's kernel for each module that has one.
         """
@@ -88,5 +88,5 @@ class KernelChoice:
 
 
 def overrides(kernel: Kernel, method: str) -> bool:
-    """Whether a kernel has one of the optional methods."""
+    """Tell whether a kernel defines one of the optional methods."""
     return any(method in vars(cls) for cls in type(kernel).__mro__ if cls is not Kernel)

@@ -34,36 +34,40 @@ class RuntimeMode(IntFlag, boundary=STRICT):
 
     @classmethod
     def available_values(cls) -> list["RuntimeMode"]:
+        """List the single modes, RAW included."""
         return list(cls.__members__.values())
 
     @classmethod
     def list_of_names(cls) -> list[str]:
+        """List the names of the single modes, in lower case."""
         return [str(mode) for mode in cls.available_values()]
 
     @classmethod
     def from_string(cls, name: str) -> "RuntimeMode":
-        """The mode called `name`, in any letter case."""
+        """Return the mode called `name`, in any letter case."""
         if name.upper() not in cls.__members__:
             raise UserError(f'"{name}" is not a runtime mode. {_choices()}')
         return cls[name.upper()]
 
     @classmethod
     def is_single_mode(cls, value: object) -> bool:
+        """Tell whether `value` is one mode, and not a mask of several."""
         return cls.is_combined_mode(value) and value in cls.available_values()
 
     @classmethod
     def is_combined_mode(cls, value: object) -> bool:
-        """Whether `value` is a valid mask. Single modes are."""
+        """Tell whether `value` is a valid mask. A single mode is one."""
         if not isinstance(value, int) or isinstance(value, bool):
             return False
         return 0 <= value <= sum(cls.available_values())
 
     @staticmethod
     def mode_compatible(required: int, provided: int) -> bool:
-        """Whether two masks share a mode, or either is RAW."""
+        """Tell whether two masks share a mode, or either is RAW."""
         return bool(required & provided) or RuntimeMode.RAW in (required, provided)
 
     def is_supported_by(self, provided: int) -> bool:
+        """Tell whether this mode is compatible with the mask `provided`."""
         return self.mode_compatible(self, provided)
 
 
@@ -72,7 +76,7 @@ _current = ContextVar("runtime_mode", default=RuntimeMode.DEFAULT)
 
 
 def single_mode(mode: int | str) -> RuntimeMode:
-    """The mode with this name or value. Masks are refused."""
+    """Return the mode with this name or value. Refuse a mask of several."""
     if isinstance(mode, str):
         return RuntimeMode.from_string(mode)
     if not RuntimeMode.is_single_mode(mode):
@@ -81,13 +85,13 @@ def single_mode(mode: int | str) -> RuntimeMode:
 
 
 def current_mode() -> RuntimeMode:
-    """The mode that a model compressed or loaded now is put in."""
+    """Return the mode that a model is put in if it is compressed or loaded now."""
     return _current.get()
 
 
 @contextmanager
 def change_mode(mode: int | str) -> Iterator[RuntimeMode]:
-    """Models that are compressed or loaded inside this block are put in `mode`."""
+    """Put every model that is compressed or loaded inside this block in `mode`."""
     token = _current.set(single_mode(mode))
     try:
         yield current_mode()
@@ -96,7 +100,7 @@ def change_mode(mode: int | str) -> Iterator[RuntimeMode]:
 
 
 def pause_wrapping() -> AbstractContextManager[RuntimeMode]:
-    """Models that are compressed or loaded inside this block are RAW: no kernel ever takes them."""
+    """Make models that are compressed or loaded inside this block RAW: no kernel takes them."""
     return change_mode(RuntimeMode.RAW)
 
 

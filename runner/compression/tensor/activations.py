@@ -7,37 +7,51 @@ from torch import Tensor, nn
 
 from runner.compression.tensor.packed import PackedInput, clip, straight_through
 
-_TOP = 255
+_MAX_CODE = 255
 
 
 def input_grid(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale and zero point of 8-bit inputs in a range, as in ONNX's DynamicQuantizeLinear."""
-    low, high = low.float().clamp(max=0), high.float().clamp(min=0)
-    scale = (high - low) / _TOP
+    """Return the scale and zero point for 8-bit inputs, as ONNX's DynamicQuantizeLinear does."""
+    low = low.float().clamp(max=0)
+    high = high.float().clamp(min=0)
+    scale = (high - low) / _MAX_CODE
     scale = scale.masked_fill(scale < torch.finfo(torch.float32).tiny, 1.0)
-    return scale, (-low / scale).round().clamp(0, _TOP)
+    zero_point = (-low / scale).round().clamp(0, _MAX_CODE)
+    return scale, zero_point
 
 
 def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     """Round to 8 bits and back. Gradients pass straight through, except where `x` is clipped."""
     levels = (x.detach().float() / scale).round_()
-    clipped = levels.clamp(-zero_point, _TOP - zero_point)
+    clipped = levels.clamp(-zero_point, _MAX_CODE - zero_point)
     if x.requires_grad:
         x = torch.where(levels == clipped, x, x.detach())
-    return straight_through(x, clipped.mul_(scale).to(x.dtype))
+    rounded = clipped.mul_(scale).to(x.dtype)
+    return straight_through(x, rounded)
 
 
 def apply_input(packed: PackedInput, x: Tensor) -> Tensor:
-    """The reference for every kind of `PackedInput`."""
+    """Quantize or binarize `x` as `packed` says. Kernels and exporters have to match this."""
     if packed.kind == "static":
         # A tensor divisor: CUDA would multiply by the reciprocal of a Python number.
         scale = torch.full((), packed.scale, dtype=torch.float32, device=x.device)
-        return fake_quantize(x, scale, torch.full_like(scale, packed.zero_point))
+        zero_point = torch.full_like(scale, packed.zero_point)
+        return fake_quantize(x, scale, zero_point)
+
     if packed.kind == "dynamic":
-        return fake_quantize(x, *input_grid(*x.detach().aminmax())) if x.numel() else x
-    high = x >= 0 if packed.kind == "sign" else x > packed.threshold
-    value = high.to(x.dtype) * 2 - 1 if packed.kind == "sign" else high.to(x.dtype)
-    return straight_through(clip(x, -1, 1), value) if x.requires_grad else value
+        if x.numel() == 0:
+            return x
+        low, high = x.detach().aminmax()
+        scale, zero_point = input_grid(low, high)
+        return fake_quantize(x, scale, zero_point)
+
+    if packed.kind == "sign":
+        binary = (x >= 0).to(x.dtype) * 2 - 1
+    else:
+        binary = (x > packed.threshold).to(x.dtype)
+    if not x.requires_grad:
+        return binary
+    return straight_through(clip(x, -1, 1), binary)
 
 
 def on_values(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -45,8 +59,9 @@ def on_values(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     if not x.is_nested:
         return function(x)
     parts = x.unbind()
-    done = function(torch.cat(parts)).split([len(part) for part in parts])
-    return torch.nested.as_nested_tensor(list(done), layout=x.layout)
+    lengths = [len(part) for part in parts]
+    results = function(torch.cat(parts)).split(lengths)
+    return torch.nested.as_nested_tensor(list(results), layout=x.layout)
 
 
 class InputTransform(nn.Module):
@@ -68,7 +83,7 @@ class InputTransform(nn.Module):
         """Look at one batch of the float model's inputs to this layer."""
 
     def packed(self) -> PackedInput | None:
-        """The final form, or None if it depends on inputs and none were seen."""
+        """Return the final form, or None if that depends on inputs and none were seen."""
         return self.fixed
 
     def forward(self, x: Tensor) -> Tensor:

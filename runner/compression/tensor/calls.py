@@ -13,18 +13,22 @@ Inputs = Tensor | Sequence[Any] | Mapping[str, Any]
 
 
 def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Split a batch of inputs into the positional and keyword arguments of a call."""
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
-    return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}
+    if isinstance(inputs, tuple | list):
+        return tuple(inputs), {}
+    return (inputs,), {}
 
 
 def call(model: Callable[..., Any], inputs: Inputs) -> Any:
+    """Call the model on one batch of inputs."""
     args, kwargs = arguments(inputs)
     return model(*args, **kwargs)
 
 
 def tensors(tree: Any) -> list[Tensor]:
-    """The tensors in nested tuples, lists and dicts, in order."""
+    """List the tensors in nested tuples, lists and dicts, in order."""
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
@@ -40,11 +44,13 @@ def replace_tensors(tree: Any, replacements: Iterable[Any]) -> Any:
 
 
 def main_output(outputs: Any) -> Tensor:
-    """The `logits` of a mapping if it has them, else the first tensor."""
+    """Return the `logits` of a mapping if it has them, and else the first tensor."""
     if isinstance(outputs, Mapping) and "logits" in outputs:
         outputs = outputs["logits"]
-    if found := tensors(outputs):
-        return found[0]
-    raise UserError(
-        f"The model returned {type(outputs).__name__}. Return a tensor, or a tuple or dict of them."
-    )
+    found = tensors(outputs)
+    if not found:
+        raise UserError(
+            f"The model returned {type(outputs).__name__}. "
+            "Return a tensor, or a tuple or dict of them."
+        )
+    return found[0]

@@ -50,15 +50,16 @@ class Layer:
 
     @property
     def hidden_input(self) -> str | None:
-        """Why the input that this weight multiplies can't be seen or changed, if so."""
-        return {
-            "embedding": "an embedding's input is indices",
-            "attention": "attention does not expose the inputs of its projections",
-        }.get(self.kind)
+        """Why the input that this weight multiplies can't be seen or changed; None if it can."""
+        if self.kind == "embedding":
+            return "an embedding's input is indices"
+        if self.kind == "attention":
+            return "attention does not expose the inputs of its projections"
+        return None
 
 
 def _is_transposed_linear(cls: type) -> bool:
-    """Hugging Face's `Conv1D`, told by name so that transformers need not be installed."""
+    """Recognize Hugging Face's `Conv1D` by name, so that transformers need not be installed."""
     return any(
         base.__name__ == "Conv1D" and base.__module__.startswith("transformers.")
         for base in cls.__mro__
@@ -66,44 +67,51 @@ def _is_transposed_linear(cls: type) -> bool:
 
 
 def may_be_supported(cls: type) -> bool:
-    """Whether `cls` is a supported layer, or a base class of one."""
+    """Tell whether `cls` is a supported layer, or a base class of one."""
     related = any(issubclass(cls, known) or issubclass(known, cls) for known in _KINDS)
     return related or _is_transposed_linear(cls)
 
 
 def layers_of(module: nn.Module, parent: nn.Module | None = None) -> dict[str, Layer]:
-    """The module's compressible weights, by parameter name."""
+    """Describe the module's compressible weights, by parameter name.
+
+    `parent` tells the output projection of `MultiheadAttention` from any other linear layer.
+    """
     if unsupported_reason(module):
         return {}
+    shapes = {name: tuple(weight.shape) for name, weight in _weights(module).items()}
     if _is_transposed_linear(type(module)):
-        return {"weight": Layer("linear", _shape(module, "weight"), 1)}
+        return {"weight": Layer("linear", shapes["weight"], axis=1)}
+
     kind = next(kind for cls, kind in _KINDS.items() if isinstance(module, cls))
     if kind == "linear" and isinstance(parent, nn.MultiheadAttention):
         kind = "attention"
-    axis = int(kind == "transposed convolution")
-    return {name: Layer(kind, _shape(module, name), axis) for name in _weight_names(module)}
+    axis = 0
+    if kind == "transposed convolution":
+        axis = 1
+    return {name: Layer(kind, shape, axis) for name, shape in shapes.items()}
 
 
 def unsupported_reason(module: nn.Module) -> str | None:
+    """Say why no method can compress the module, or return None if one can."""
     if not isinstance(module, tuple(_KINDS)) and not _is_transposed_linear(type(module)):
         return f"{type(module).__name__} is not a supported layer type"
-    if not _weight_names(module):
+    weights = _weights(module).values()
+    if not weights:
         return "its weight is computed from other parameters; remove that parametrization first"
-    if any(0 in _shape(module, name) for name in _weight_names(module)):
+    if any(0 in weight.shape for weight in weights):
         return "its weight is empty"
-    if any(module._parameters[n].is_complex() for n in _weight_names(module)):  # type: ignore[union-attr]
+    if any(weight.is_complex() for weight in weights):
         return "its weight is complex"
     if getattr(module, "max_norm", None) is not None:
         return "max_norm rewrites its weight on every call"
     return None
 
 
-def _weight_names(module: nn.Module) -> list[str]:
-    names = _PROJECTIONS if isinstance(module, nn.MultiheadAttention) else ("weight",)
-    return [name for name in names if module._parameters.get(name) is not None]
-
-
-def _shape(module: nn.Module, name: str) -> tuple[int, ...]:
-    parameter = module._parameters[name]
-    assert parameter is not None
-    return tuple(parameter.shape)
+def _weights(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the weights that are the module's own parameters, and not computed from others."""
+    names: tuple[str, ...] = ("weight",)
+    if isinstance(module, nn.MultiheadAttention):
+        names = _PROJECTIONS
+    weights = {name: module._parameters.get(name) for name in names}
+    return {name: weight for name, weight in weights.items() if weight is not None}

@@ -14,12 +14,12 @@ def to_matrix(weight: Tensor, axis: int) -> Tensor:
 
 
 def from_matrix(matrix: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
-    """The inverse of `to_matrix`, for a weight of `shape`."""
+    """Undo `to_matrix`, for a weight of `shape`."""
     return matrix.reshape(shape[axis], *shape[:axis], *shape[axis + 1 :]).movedim(0, axis)
 
 
 def straight_through(x: Tensor, value: Tensor) -> Tensor:
-    """Exactly `value`, with the gradient of `x`."""
+    """Return exactly `value`, with the gradient of `x`."""
     if x.requires_grad and torch.is_grad_enabled():
         return value.detach() + (x - x.detach())
     return value
@@ -50,9 +50,14 @@ def round_to_fp16(values: Tensor, floor: Tensor | float = 0.0) -> Tensor:
     A value below `floor` may be off by as much as `floor` itself may.
     """
     half = values.half().float()
-    return torch.where(
-        (half - values).abs() <= values.abs().clamp(min=floor) * 2**-10, half, values
-    )
+    error = (half - values).abs()
+    tolerance = values.abs().clamp(min=floor) * 2**-10
+    return torch.where(error <= tolerance, half, values)
+
+
+def ceil_div(count: int, size: int) -> int:
+    """Return how many groups of `size` it takes to hold `count` items."""
+    return (count + size - 1) // size
 
 
 # A value, never changed in place; but torch.compile fails to build a frozen attrs class.
@@ -88,7 +93,7 @@ class PackedWeight:
     mask: Tensor | None = None
 
     def matrix(self) -> Tensor:
-        """The weight as float32 [rows, columns]."""
+        """Decode the weight to float32 [rows, columns]."""
         if self.codes is None:
             assert self.values is not None
             matrix = self.values.float()
@@ -100,14 +105,16 @@ class PackedWeight:
                 matrix -= per_column(self.zero_point, self.group_size, matrix.shape[1])
         if self.scale is not None:
             matrix *= per_column(self.scale, self.group_size, matrix.shape[1])
-        return matrix if self.mask is None else matrix.masked_fill(~self.mask, 0.0)
+        if self.mask is not None:
+            matrix = matrix.masked_fill(~self.mask, 0.0)
+        return matrix
 
     def dequantize(self) -> Tensor:
-        """The weight in the parameter's own shape and type."""
+        """Decode the weight to the parameter's own shape and type."""
         return from_matrix(self.matrix(), self.shape, self.axis).to(self.dtype).contiguous()
 
     def nearest(self, matrix: Tensor) -> "PackedWeight":
-        """A float32 [rows, columns] rounded to this weight's scales, tables and mask.
+        """Round a float32 [rows, columns] to this weight's scales, tables and mask.
 
         Ties go to the even integer without a table, and to the higher entry with one.
         """
@@ -122,7 +129,8 @@ class PackedWeight:
         if self.table is not None:
             entries, order = self._row_tables().sort(dim=1, stable=True)
             edges = (entries[:, 1:] + entries[:, :-1]) / 2
-            levels = order.gather(1, torch.searchsorted(edges, levels.contiguous(), right=True))
+            ranks = torch.searchsorted(edges, levels.contiguous(), right=True)
+            levels = order.gather(1, ranks)
         else:
             levels.round_()
             if self.zero_point is not None:
@@ -132,7 +140,10 @@ class PackedWeight:
         return attrs.evolve(self, codes=codes).masked(self.mask)
 
     def masked(self, mask: Tensor | None) -> "PackedWeight":
-        """With `mask`. Pruned places hold the zero point if there is one, else 0, as on loading."""
+        """Return a copy with `mask`, bool [rows, columns], or this weight itself for None.
+
+        Pruned places get the zero point if there is one, and else 0, as they do on loading.
+        """
         if mask is None:
             return self
         if self.codes is None:
@@ -144,29 +155,39 @@ class PackedWeight:
         return attrs.evolve(self, codes=torch.where(mask, self.codes, filler), mask=mask)
 
     def problem(self, rows: int, columns: int) -> str | None:
-        """How this breaks the layout above for a [rows, columns] matrix, if it does."""
-        held = self.values if self.codes is None else self.codes
-        if held is None or held.shape != (rows, columns):
+        """Say how this breaks the layout above for a [rows, columns] matrix. None if it fits."""
+        has_data = self.codes is not None or self.values is not None
+        if not has_data or codes_or_values(self).shape != (rows, columns):
             return f"it needs codes or values of shape [{rows}, {columns}]"
-        if self.bits not in (range(9, 33) if self.codes is None else range(1, 9)):
+
+        allowed_bits = range(1, 9)
+        if self.codes is None:
+            allowed_bits = range(9, 33)
+        if self.bits not in allowed_bits:
             return f"{self.bits} bits are out of range: codes have 1 to 8, and values more"
-        if self.codes is None and any(p is not None for p in (self.table, self.scale)):
+        if self.codes is None and (self.table is not None or self.scale is not None):
             return "values take no table and no scale"
         if any(size is not None and size < 1 for size in (self.table_rows, self.group_size)):
             return "table_rows and group_size must be at least 1"
+
         for name, codes in (("codes", self.codes), ("zero_point", self.zero_point)):
-            if codes is not None and (codes.dtype != torch.uint8 or int(codes.max()) >> self.bits):
+            if codes is None:
+                continue
+            if codes.dtype != torch.uint8 or int(codes.max()) >= 2**self.bits:
                 return f"{name} must be uint8 and below 2**{self.bits}"
-        tables = (-(-rows // (self.table_rows or rows)), 2**self.bits)
-        if self.table is not None and self.table.shape != tables:
-            return f"the table must have shape {list(tables)}"
-        groups = -(-columns // (self.group_size or columns))
+
+        table_shape = (ceil_div(rows, self.table_rows or rows), 2**self.bits)
+        if self.table is not None and self.table.shape != table_shape:
+            return f"the table must have shape {list(table_shape)}"
+
+        groups = ceil_div(columns, self.group_size or columns)
         for name, part in (("scale", self.scale), ("zero_point", self.zero_point)):
             if part is not None and part.shape not in ((rows, groups), (1, groups), (1, 1)):
                 return f"{name} must have shape [{rows} or 1, {groups}]"
         return None
 
     def to(self, device: torch.device | str) -> "PackedWeight":
+        """Return a copy whose tensors are on `device`."""
         fields = attrs.asdict(self, recurse=False)
         moved: dict[str, Any] = {
             name: part.to(device) for name, part in fields.items() if isinstance(part, Tensor)
@@ -174,9 +195,19 @@ class PackedWeight:
         return PackedWeight(**(fields | moved))
 
     def _row_tables(self) -> Tensor:
+        """Return the table of each row, as float32 [rows, 2**bits]."""
         assert self.table is not None
         rows = torch.arange(self.shape[self.axis], device=self.table.device)
-        return self.table.float()[rows // (self.table_rows or len(rows))]
+        table_of_row = rows // (self.table_rows or len(rows))
+        return self.table.float()[table_of_row]
+
+
+def codes_or_values(packed: PackedWeight) -> Tensor:
+    """Return the [rows, columns] tensor that a packed weight holds: its codes, else its values."""
+    if packed.codes is not None:
+        return packed.codes
+    assert packed.values is not None
+    return packed.values
 
 
 @attrs.frozen(kw_only=True)
