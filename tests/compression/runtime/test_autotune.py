@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import runner
-from runner.compression.runtime import autotune as race
+from runner.compression.runtime import timing
 from runner.compression.runtime.convert import kernel_report
 from tests.compression.zoo import everywhere, mlp
 from tests.plugins.kernels.test_binary import network
@@ -25,7 +25,7 @@ def kernel_seconds(monkeypatch, calls):
         run()
         return sum(setting.get(op, setting["each"]) for op in (calls - before).elements()) or 1.0
 
-    monkeypatch.setattr(race, "_time", time)
+    monkeypatch.setattr(timing, "time_call", time)
     return setting
 
 
