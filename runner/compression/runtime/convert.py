@@ -59,7 +59,7 @@ def convert(model: M, mode: RuntimeMode | str, *, example: Inputs | None = None)
         )
     gpu = None
     if mode == RuntimeMode.GPU:
-        gpu = _find_gpu(model)
+        gpu = _gpu(model)
     kernels = _kernels_for(mode)
 
     reset(model)
@@ -126,7 +126,7 @@ def _is_raw(module: nn.Module) -> bool:
     return any(getattr(stack, "raw", False) for stack in stacks_of(module).values())
 
 
-def _find_gpu(model: nn.Module) -> torch.device:
+def _gpu(model: nn.Module) -> torch.device:
     """Return the CUDA device that the model is on, or else the current one."""
     if not torch.cuda.is_available():
         raise UserError(
