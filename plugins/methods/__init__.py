@@ -1,1 +1,1 @@
-"""Pruners and codecs."""
+"""The built-in compression methods: quantize, prune, palettize and binarize."""

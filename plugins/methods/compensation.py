@@ -1,10 +1,10 @@
-"""Changing a weight column by column while the later columns make up for the error.
+"""Change a weight column by column while the later columns make up for the error.
 
 This is the update that GPTQ (Frantar et al., 2022) and SparseGPT (Frantar and Alistarh, 2023)
 share: it keeps the layer's outputs on the calibration inputs as close as it can.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,62 +16,76 @@ _DAMPING = 0.01
 _MAX_COLUMNS = 2**15  # a Hessian of 4 GiB
 
 
-def objection(layer: Layer, algorithm: str) -> str | None:
+def unsupported_reason(layer: Layer, algorithm: str) -> str | None:
+    """Say why `algorithm` can't get or hold this layer's Hessian, or return None if it can."""
     if layer.kind == "transposed convolution":
         return f"{algorithm} does not serve transposed convolutions"
     if layer.columns > _MAX_COLUMNS:
         return f"{algorithm} takes at most {_MAX_COLUMNS} inputs per output, not {layer.columns}"
-    return layer.hidden_input and f"{algorithm} needs the layer's inputs, and {layer.hidden_input}"
+    if layer.hidden_input:
+        return f"{algorithm} needs the layer's inputs, and {layer.hidden_input}"
+    return None
 
 
 def inverse_factor(hessian: Tensor) -> Tensor:
-    """Upper triangular U with `UT U` the damped inverse, for [groups, columns, columns].
+    """Return the upper triangular U for which `U.mT @ U` is the inverse of the damped Hessian.
 
-    Damping keeps it finite with dead inputs, or fewer samples than columns.
+    Both are [groups, columns, columns]. Damping keeps the inverse finite with dead inputs, or
+    with fewer samples than columns. If no damping helps, U is the identity, which compensates
+    for nothing.
     """
-    mean = hessian.diagonal(dim1=1, dim2=2).mean(dim=1)[:, None, None]
+    mean_diagonal = hessian.diagonal(dim1=1, dim2=2).mean(dim=1)[:, None, None]
+    mean_diagonal = mean_diagonal.masked_fill(mean_diagonal == 0, 1.0)
     # The Cholesky factor of the reversed matrix gives U with one inversion of a triangle.
-    reverse = hessian.flip(1, 2).div_(mean.masked_fill(mean == 0, 1.0))
+    flipped = hessian.flip(1, 2).div_(mean_diagonal)
     for damping in (_DAMPING, 10 * _DAMPING, 100 * _DAMPING):
-        reverse.diagonal(dim1=1, dim2=2).add_(damping)
-        lower, failed = torch.linalg.cholesky_ex(reverse)
+        flipped.diagonal(dim1=1, dim2=2).add_(damping)
+        lower, failed = torch.linalg.cholesky_ex(flipped)
         if not failed.any():
             break
-    identity = reverse.zero_()
+
+    # A Hessian can take gigabytes, so the identity and then the inverse reuse this memory.
+    identity = flipped.zero_()
     identity.diagonal(dim1=1, dim2=2).fill_(1.0)
     if failed.any():
         return identity
-    upper: Tensor = torch.linalg.solve_triangular(lower, identity, upper=False, out=identity)
-    return upper.flip(1, 2)
+    inverse: Tensor = torch.linalg.solve_triangular(lower, identity, upper=False, out=identity)
+    return inverse.flip(1, 2)
 
 
 def compensate(
     matrix: Tensor,
     factor: Tensor,
-    settle: Callable[[int, Tensor], Tensor],
+    compress_column: Callable[[int, Tensor], Tensor],
     block_size: int = BLOCK,
 ) -> Tensor:
-    """The matrix after `settle` has fixed every column in turn.
+    """Compress each column in turn, spread its error over the later ones, and return the result.
+
+    The suffixes of names give shapes: G groups, C columns, B columns of a block, R rows.
 
     Args:
-        settle: takes a column's index and [columns left in its block, rows], which starts with
-            that column's present values, and returns its final ones.
+        matrix: [rows, columns]. It is not changed.
+        factor: [groups, columns, columns], from `inverse_factor`.
+        compress_column: takes a column's index and [columns left in its block, rows], which
+            starts with that column's present values, and returns its final values, [rows].
+        block_size: how many columns are done before the columns after them are updated.
     """
-    groups, rows = len(factor), len(matrix)
+    groups = len(factor)
+    rows, columns = matrix.shape
     work_CR = matrix.T.clone(memory_format=torch.contiguous_format)
     work_GCR = work_CR.view(-1, groups, rows // groups).transpose(0, 1)
-    for start, end in _blocks(len(work_CR), block_size):
+    for start in range(0, columns, block_size):
+        end = min(start + block_size, columns)
         errors_GBR = torch.empty_like(work_GCR[:, start:end])
         for column in range(start, end):
-            final = settle(column, work_CR[column:end])
-            error = (work_CR[column] - final).view(groups, -1) / factor[:, column, column, None]
-            errors_GBR[:, column - start] = error
-            work_CR[column] = final
+            final_R = compress_column(column, work_CR[column:end])
+            change_GR = (work_CR[column] - final_R).view(groups, -1)
+            error_GR = change_GR / factor[:, column, column, None]
+            errors_GBR[:, column - start] = error_GR
+            work_CR[column] = final_R
+            # The rest of the block makes up for the error at once.
             spread = factor[:, column, column + 1 : end, None]
-            work_GCR[:, column + 1 : end].addcmul_(spread, error[:, None], value=-1)
+            work_GCR[:, column + 1 : end].addcmul_(spread, error_GR[:, None], value=-1)
+        # The later blocks make up for the whole block's errors in one product.
         work_GCR[:, end:].baddbmm_(factor[:, start:end, end:].mT, errors_GBR, alpha=-1)
     return work_CR.T
-
-
-def _blocks(columns: int, size: int) -> Iterator[tuple[int, int]]:
-    return ((start, min(start + size, columns)) for start in range(0, columns, size))

@@ -28,6 +28,7 @@ from . import compensation
 from .observers import MOMENTUM, DynamicInput, RangeRule, StaticInput
 
 Fraction = Annotated[float, Range(0, 1)]
+# `range: mse` searches this many weights at a time, and again after this share of fine-tuning.
 _SEARCH_VALUES = 2**18
 _SEARCH_EVERY = 0.02
 
@@ -51,7 +52,7 @@ class Milestones:
 
 @attrs.frozen(kw_only=True)
 class Quantize(Codec):
-    """`scale * (code - zero_point)`, with a scale per tensor, output channel or group."""
+    """Store weights as `scale * (code - zero_point)`, with a scale per tensor, channel or group."""
 
     bits: Annotated[int, Range(2, 8)] = 8
     per_channel: bool = True
@@ -72,26 +73,32 @@ class Quantize(Codec):
             raise UserError("dynamic: true applies to activations. Add activation_bits: 8.")
 
     def needs(self) -> set[Need]:
-        wanted: dict[Need, bool] = {
-            "hessian": self.algorithm == "gptq",
-            "inputs": bool(self.activation_bits) and not self.dynamic,
-        }
-        return {need for need, needed in wanted.items() if needed}
+        needs: set[Need] = set()
+        if self.algorithm == "gptq":
+            needs.add("hessian")
+        if self.activation_bits and not self.dynamic:
+            needs.add("inputs")
+        return needs
 
     def objection(self, layer: Layer) -> str | None:
-        return compensation.objection(layer, "gptq") if self.algorithm == "gptq" else None
+        if self.algorithm == "gptq":
+            return compensation.unsupported_reason(layer, "gptq")
+        return None
 
     def substitute(self, layer: Layer) -> Self:
         return attrs.evolve(self, algorithm="round")
 
     def shared(self) -> dict[str, Any]:
         frozen_at = self.milestones.freeze_batch_norm
-        return {"milestones.freeze_batch_norm": frozen_at} if frozen_at < 1 else {}
+        if frozen_at < 1:
+            return {"milestones.freeze_batch_norm": frozen_at}
+        return {}
 
     def active(self, progress: float) -> bool:
         return progress >= self.milestones.quantize
 
     def observing(self, progress: float) -> bool:
+        """Tell whether ranges still follow the weights and inputs at this point of training."""
         return self.milestones.observe <= progress < self.milestones.freeze_ranges
 
     def freezes_batch_norm(self, progress: float) -> bool:
@@ -105,21 +112,25 @@ class Quantize(Codec):
         return StaticInput(self.activation_range, self.observing, self.active)
 
     def side_bytes(self, layer: Layer) -> int:
-        bits = 16 if self.symmetric else 16 + self.bits
-        return math.ceil(math.prod(self._grid_shape(layer)) * bits / 8)
+        bits_per_group = 16  # the scale
+        if not self.symmetric:
+            bits_per_group += self.bits  # the zero point
+        groups = math.prod(self._scale_shape(layer))
+        return math.ceil(groups * bits_per_group / 8)
 
     def allocate(self, layer: Layer) -> dict[str, Tensor]:
-        shape = self._grid_shape(layer)
+        shape = self._scale_shape(layer)
         state = {"low": torch.zeros(shape), "high": torch.zeros(shape)}
         if self.learn_scale:
             # A logarithm: one learning rate suits all layers, and decay pulls to the first scale.
             state["log_gain"] = nn.Parameter(torch.zeros(shape))
         if self.range == "mse":
+            # The period of fine-tuning in which the ranges were last searched.
             state["searched"] = torch.zeros((), dtype=torch.int64)
         return state
 
     def fit(self, matrix: Tensor, state: State, evidence: CalibrationStats) -> Tensor:
-        self._observe(matrix, state, 1.0)
+        self._update_ranges(matrix, state, momentum=1.0)
         if self.algorithm == "gptq" and evidence.hessian is not None:
             return self._gptq(matrix, state, evidence.hessian, evidence.memo)
         return matrix
@@ -128,13 +139,15 @@ class Quantize(Codec):
         if self.learn_scale or not self.observing(state.progress):
             return
         if self.range == "mse":
-            if (period := int(state.progress / _SEARCH_EVERY)) == state["searched"]:
+            period = int(state.progress / _SEARCH_EVERY)
+            if period == state["searched"]:
                 return
             state["searched"].fill_(period)
-        self._observe(matrix, state, MOMENTUM if self.range == "moving_average" else 1.0)
+        momentum = MOMENTUM if self.range == "moving_average" else 1.0
+        self._update_ranges(matrix, state, momentum)
 
     def encode(self, matrix: Tensor, state: State) -> PackedWeight:
-        scale, zero_point = self._state_grid(state)
+        scale, zero_point = self._current_grid(state)
         grid = PackedWeight(
             shape=tuple(matrix.shape),
             bits=self.bits,
@@ -145,88 +158,133 @@ class Quantize(Codec):
         return grid.nearest(matrix)
 
     def simulate(self, matrix: Tensor, state: State) -> Tensor:
-        """Clipped weights get no gradient, and the scale gets that of LSQ (Esser et al., 2020)."""
-        scale, zero_point = (
-            per_column(part, self.group_size, matrix.shape[1]) for part in self._state_grid(state)
-        )
-        exact = matrix / scale
-        levels = exact.detach().round().clamp(-zero_point, 2**self.bits - 1 - zero_point)
+        """Round `matrix` to the grid, for training.
+
+        Clipped weights get no gradient, and the scale gets that of LSQ (Esser et al., 2020).
+        """
+        columns = matrix.shape[1]
+        scale, zero_point = self._current_grid(state)
+        scale = per_column(scale, self.group_size, columns)
+        zero_point = per_column(zero_point, self.group_size, columns)
+        unrounded = matrix / scale
+        levels = unrounded.detach().round().clamp(-zero_point, self._max_code - zero_point)
         # A margin, so that the largest weight, which sits on the edge of the range, still trains.
-        inside = (exact.detach() - levels).abs() < 1
-        return straight_through(exact * inside, levels) * scale
+        in_range = (unrounded.detach() - levels).abs() < 1
+        return straight_through(unrounded * in_range, levels) * scale
+
+    @property
+    def _max_code(self) -> int:
+        return (1 << self.bits) - 1
 
     def _group_size(self, layer: Layer) -> int | None:
-        return self.group_size if self.group_size and self.group_size < layer.columns else None
+        """Return the columns in a group, or None if a row is not split."""
+        if self.group_size and self.group_size < layer.columns:
+            return self.group_size
+        return None
 
-    def _grid_shape(self, layer: Layer) -> tuple[int, int]:
-        groups = -(-layer.columns // (self.group_size or layer.columns))
-        return layer.rows if self.per_channel else 1, groups
+    def _scale_shape(self, layer: Layer) -> tuple[int, int]:
+        """Return the shape of the scales: [rows or 1, groups in a row]."""
+        if not self.per_channel:
+            return 1, 1
+        group_size = self.group_size or layer.columns
+        return layer.rows, math.ceil(layer.columns / group_size)
 
-    def _grid(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        """Scale and zero point for a range that includes zero."""
-        top = 2**self.bits - 1
-        scale = torch.maximum(-low, high) / (top // 2) if self.symmetric else (high - low) / top
-        scale = round_to_fp16(scale.masked_fill(scale < torch.finfo(torch.float32).tiny, 2**-14))
+    def _grid_for_range(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the scale and zero point for ranges that include zero."""
+        max_code = self._max_code
         if self.symmetric:
-            return scale, scale.new_full((1, 1), top // 2 + 1)
-        return scale, (-low / scale).round().clamp(0, top)
-
-    def _state_grid(self, state: State) -> tuple[Tensor, Tensor]:
-        scale, zero_point = self._grid(state["low"].float(), state["high"].float())
-        if self.learn_scale:
-            gain = state["log_gain"].float().exp()
-            scale = straight_through(scale * gain, round_to_fp16(scale * gain.detach()))
+            scale = torch.maximum(-low, high) / (max_code // 2)
+        else:
+            scale = (high - low) / max_code
+        is_empty = scale < torch.finfo(torch.float32).tiny
+        scale = round_to_fp16(scale.masked_fill(is_empty, 2**-14))
+        if self.symmetric:
+            zero_point = scale.new_full((1, 1), max_code // 2 + 1)
+        else:
+            zero_point = (-low / scale).round().clamp(0, max_code)
         return scale, zero_point
 
-    def _observe(self, matrix: Tensor, state: State, momentum: float) -> None:
-        size = self._group_size(state.layer)
-        rows, count = self._grid_shape(state.layer)
-        if size and matrix.shape[1] % size:
-            # Zeros change neither the range nor the error, since zero is always on the grid.
-            matrix = functional.pad(matrix, (0, -matrix.shape[1] % size))
-        groups = matrix.reshape(rows * count, -1)
-        low, high = groups.amin(dim=1, keepdim=True), groups.amax(dim=1, keepdim=True)
-        low, high = low.clamp(max=0), high.clamp(min=0)
-        if self.range == "mse":
-            step = max(1, _SEARCH_VALUES // groups.shape[1])
-            for part in zip(groups.split(step), low.split(step), high.split(step), strict=True):
-                self._shrink(*part)
-        for name, seen in (("low", low), ("high", high)):
-            state[name].lerp_(seen.view(rows, count).to(state[name].dtype), momentum)
+    def _current_grid(self, state: State) -> tuple[Tensor, Tensor]:
+        """Return the scale and zero point for the ranges in `state`, with any learned gain."""
+        scale, zero_point = self._grid_for_range(state["low"].float(), state["high"].float())
+        if self.learn_scale:
+            gain = state["log_gain"].float().exp()
+            learned = scale * gain
+            stored = round_to_fp16(scale * gain.detach())
+            scale = straight_through(learned, stored)
+        return scale, zero_point
 
-    def _shrink(self, groups: Tensor, low: Tensor, high: Tensor) -> None:
-        """Scale each range, in place, by the factor that gives the least squared error."""
-        best, least = torch.ones_like(low), torch.full_like(low, math.inf)
-        floor = 0.15 if self.bits < 4 else 0.45 if self.bits < 6 else 0.8
-        for factor in torch.linspace(1, floor, 24).tolist():
-            scale, zero_point = self._grid(low * factor, high * factor)
-            exact = groups / scale
-            levels = exact.round().clamp_(-zero_point, 2**self.bits - 1 - zero_point)
-            error = torch.linalg.vector_norm(levels.sub_(exact), dim=1, keepdim=True) * scale
-            best.masked_fill_(error < least, factor)
-            least = torch.minimum(error, least)
-        low *= best
-        high *= best
+    def _update_ranges(self, matrix: Tensor, state: State, momentum: float) -> None:
+        """Move the ranges in `state` toward those of `matrix`; all the way at a momentum of 1."""
+        group_size = self._group_size(state.layer)
+        shape = self._scale_shape(state.layer)
+        columns = matrix.shape[1]
+        if group_size and columns % group_size:
+            # Zeros change neither the range nor the error, since zero is always on the grid.
+            matrix = functional.pad(matrix, (0, -columns % group_size))
+        groups = matrix.reshape(math.prod(shape), -1)
+        low = groups.amin(dim=1, keepdim=True).clamp(max=0)
+        high = groups.amax(dim=1, keepdim=True).clamp(min=0)
+        if self.range == "mse":
+            groups_at_once = max(1, _SEARCH_VALUES // groups.shape[1])
+            for start in range(0, len(groups), groups_at_once):
+                chunk = slice(start, start + groups_at_once)
+                self._shrink_ranges(groups[chunk], low[chunk], high[chunk])
+        for name, seen in (("low", low), ("high", high)):
+            bound = state[name]
+            bound.lerp_(seen.view(shape).to(bound.dtype), momentum)
+
+    def _shrink_ranges(self, groups: Tensor, low: Tensor, high: Tensor) -> None:
+        """Scale each range, in place, by the factor that gives the least squared error.
+
+        `groups` is [groups, weights], and `low` and `high` are [groups, 1].
+        """
+        if self.bits < 4:
+            smallest_factor = 0.15
+        elif self.bits < 6:
+            smallest_factor = 0.45
+        else:
+            smallest_factor = 0.8
+        best_factor = torch.ones_like(low)
+        least_error = torch.full_like(low, math.inf)
+        for factor in torch.linspace(1, smallest_factor, 24).tolist():
+            scale, zero_point = self._grid_for_range(low * factor, high * factor)
+            unrounded = groups / scale
+            levels = unrounded.round().clamp_(-zero_point, self._max_code - zero_point)
+            error = torch.linalg.vector_norm(levels.sub_(unrounded), dim=1, keepdim=True) * scale
+            best_factor.masked_fill_(error < least_error, factor)
+            least_error = torch.minimum(error, least_error)
+        low *= best_factor
+        high *= best_factor
 
     def _gptq(
         self, matrix: Tensor, state: State, hessian: Tensor, memo: dict[str, Tensor]
     ) -> Tensor:
-        """The grid is fixed first, so that the columns with the largest inputs can go first."""
-        order = hessian.diagonal(dim1=1, dim2=2).sum(dim=0).argsort(descending=True, stable=True)
+        """Round `matrix` to the grid column by column, while later columns make up for the error.
+
+        The grid is fixed first, so that the columns with the largest inputs can go first.
+        """
+        input_energy = hessian.diagonal(dim1=1, dim2=2).sum(dim=0)
+        order = input_energy.argsort(descending=True, stable=True)
         if "gptq" not in memo:
             memo["gptq"] = compensation.inverse_factor(hessian[:, order[:, None], order])
-        factor = memo["gptq"]
-        scale, zero_point = self._state_grid(state)
-        scales = scale.T.contiguous()
-        lowest = -zero_point.expand_as(scale).T.contiguous()
-        highest = lowest + (2**self.bits - 1)
+
+        # The suffix GR marks [groups in a row, rows].
+        scale, zero_point = self._current_grid(state)
+        scale_GR = scale.T.contiguous()
+        lowest_GR = -zero_point.expand_as(scale).T.contiguous()
+        highest_GR = lowest_GR + self._max_code
         columns = order.tolist()
+        group_size = self.group_size or len(columns)
 
-        def settle(index: int, block: Tensor) -> Tensor:
-            group = columns[index] // (self.group_size or len(columns))
-            levels = (block[0] / scales[group]).round_().clamp_(lowest[group], highest[group])
+        def round_column(position: int, block: Tensor) -> Tensor:
+            column = columns[position]
+            group = column // group_size
+            levels = (block[0] / scale_GR[group]).round_()
+            levels.clamp_(lowest_GR[group], highest_GR[group])
             if state.mask is not None:
-                levels *= state.mask[:, columns[index]]
-            return levels.mul_(scales[group])
+                levels *= state.mask[:, column]
+            return levels.mul_(scale_GR[group])
 
-        return compensation.compensate(matrix[:, order], factor, settle)[:, order.argsort()]
+        rounded = compensation.compensate(matrix[:, order], memo["gptq"], round_column)
+        return rounded[:, order.argsort()]
