@@ -1,4 +1,4 @@
-"""What CPU kernels ask of a layer and of its input. C code trusts whatever passes here."""
+"""Check a layer and its input for a CPU kernel. The C code trusts whatever passes here."""
 
 import torch
 from torch import Tensor
@@ -8,17 +8,26 @@ from runner.plugin_api import KernelLayer, UserError
 from . import native
 
 
-def float32_refusal(layer: KernelLayer) -> str | None:
+def dtype_unsupported_reason(layer: KernelLayer) -> str | None:
+    """Say that the layer is not float32, or return None if it is."""
     dtype = layer.packed.dtype
-    return None if dtype == torch.float32 else f"the layer is {dtype}, not float32"
+    if dtype != torch.float32:
+        return f"the layer is {dtype}, not float32"
+    return None
 
 
-def native_refusal(layer: KernelLayer) -> str | None:
-    return float32_refusal(layer) or (None if native.library() else native.MISSING)
+def native_unsupported_reason(layer: KernelLayer) -> str | None:
+    """Say why no C kernel can run this layer, or return None if one may."""
+    reason = dtype_unsupported_reason(layer)
+    if reason:
+        return reason
+    if native.library() is None:
+        return native.MISSING
+    return None
 
 
 def bias_of(layer: KernelLayer) -> Tensor:
-    """A float32 copy of the bias, with one value for each output; zeros if there is none."""
+    """Return a float32 copy of the bias, [outputs], or zeros if there is none."""
     outputs = layer.packed.shape[layer.packed.axis]
     bias = getattr(layer.module, "bias", None)
     if bias is None:
@@ -29,18 +38,18 @@ def bias_of(layer: KernelLayer) -> Tensor:
 def check_rows(x: Tensor, columns: int) -> None:
     """Raise unless `x` is float32 [..., columns] on the CPU."""
     if x.dtype != torch.float32 or not x.is_cpu or not x.dim() or x.shape[-1] != columns:
-        raise _misfit(x, f"[..., {columns}]")
+        raise _input_error(x, f"[..., {columns}]")
 
 
-def check_images(x: Tensor, channels: int, spatial: int) -> None:
+def check_images(x: Tensor, channels: int, spatial_axes: int) -> None:
     """Raise unless `x` is float32 [batch, channels, ...] on the CPU. The batch axis is optional."""
-    fits = x.dim() - spatial in (1, 2) and x.shape[-spatial - 1] == channels
-    if x.dtype != torch.float32 or not x.is_cpu or not fits:
-        raise _misfit(x, f"[batch, {channels}{', size' * spatial}]")
+    shape_fits = x.dim() - spatial_axes in (1, 2) and x.shape[-spatial_axes - 1] == channels
+    if x.dtype != torch.float32 or not x.is_cpu or not shape_fits:
+        raise _input_error(x, f"[batch, {channels}{', size' * spatial_axes}]")
 
 
-def _misfit(x: Tensor, shape: str) -> UserError:
+def _input_error(x: Tensor, expected_shape: str) -> UserError:
     return UserError(
-        f"This layer's CPU kernel takes float32 {shape} on the CPU, "
+        f"This layer's CPU kernel takes float32 {expected_shape} on the CPU, "
         f"but got {x.dtype} {list(x.shape)} on {x.device}."
     )

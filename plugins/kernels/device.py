@@ -7,11 +7,14 @@ from torch.nn import functional
 
 from runner.plugin_api import Kernel, KernelLayer, PackedWeight, RuntimeMode
 
-from .layout import pack_codes, storage_bits, unpack_codes
+from .layout import pack_codes, pack_mask, storage_bits, unpack_codes, unpack_mask
 
 
 class Unpacking(Kernel):
-    """Any layer. Only one layer's floats exist at a time, which saves memory but not time."""
+    """Keep any layer's weight packed, and let the module decode it on each call.
+
+    Only one layer's floats exist at a time, which saves memory but not time.
+    """
 
     modes = RuntimeMode.GPU
     priority = -20
@@ -19,53 +22,70 @@ class Unpacking(Kernel):
 
     @classmethod
     def refusal(cls, layer: KernelLayer) -> str | None:
-        return "the weight has no codes" if layer.packed.codes is None else None
+        if layer.packed.codes is None:
+            return "the weight has no codes"
+        return None
 
     def __init__(self, layer: KernelLayer) -> None:
         packed = layer.packed
         assert packed.codes is not None
-        self.bits, self.columns = storage_bits(packed.bits), packed.codes.shape[1]
+        self.bits = storage_bits(packed.bits)
+        self.columns = packed.codes.shape[1]
         self.codes = pack_codes(packed.codes, self.bits)
-        self.mask = None if packed.mask is None else pack_codes(packed.mask, 1)
+        self.mask = pack_mask(packed.mask)
         self._rest = attrs.evolve(packed, codes=None, mask=None)
 
     def packed(self) -> PackedWeight:
         return self._unpack(self._rest, slice(None))
 
     def _unpack(self, rest: PackedWeight, rows: Tensor | slice) -> PackedWeight:
+        """Complete `rest`, a weight without codes and mask, with those of `rows`."""
         codes = unpack_codes(self.codes[rows], self.bits, self.columns)
-        mask = None if self.mask is None else unpack_codes(self.mask[rows], 1, self.columns).bool()
+        mask = None
+        if self.mask is not None:
+            mask = unpack_mask(self.mask[rows], self.columns)
         return attrs.evolve(rest, codes=codes, mask=mask)
 
 
 class UnpackingRows(Unpacking):
-    """An embedding, of which only the rows that are asked for are decoded."""
+    """Run an embedding, decoding only the rows that are looked up."""
 
     priority = -10
     computes = True
 
     @classmethod
     def refusal(cls, layer: KernelLayer) -> str | None:
-        return super().refusal(layer) or (None if layer.kind == "embedding" else "not an embedding")
+        reason = super().refusal(layer)
+        if reason:
+            return reason
+        if layer.kind != "embedding":
+            return "not an embedding"
+        return None
 
     def forward(self, x: Tensor) -> Tensor:
-        rest, count = self._rest, len(self.codes)
+        rest = self._rest
+        row_count = len(self.codes)
         # A real lookup, because indexing would take negative indices.
-        every = torch.arange(count, device=self.codes.device).unsqueeze(1)
-        rows = functional.embedding(x, every).flatten()
+        all_rows = torch.arange(row_count, device=self.codes.device).unsqueeze(1)
+        rows = functional.embedding(x, all_rows).flatten()
         if not len(rows):
             return torch.empty(*x.shape, self.columns, dtype=rest.dtype, device=x.device)
-        picked = attrs.evolve(
+        selected = attrs.evolve(
             rest,
             shape=(len(rows), self.columns),
-            scale=_pick(rest.scale, rows),
-            zero_point=_pick(rest.zero_point, rows),
+            scale=_select_rows(rest.scale, rows),
+            zero_point=_select_rows(rest.zero_point, rows),
         )
         if rest.table is not None:
-            table = rest.table[rows // (rest.table_rows or count)]
-            picked = attrs.evolve(picked, table=table, table_rows=1)
-        return self._unpack(picked, rows).dequantize().view(*x.shape, self.columns)
+            rows_per_table = rest.table_rows or row_count
+            table = rest.table[rows // rows_per_table]
+            selected = attrs.evolve(selected, table=table, table_rows=1)
+        vectors = self._unpack(selected, rows).dequantize()
+        return vectors.view(*x.shape, self.columns)
 
 
-def _pick(per_row: Tensor | None, rows: Tensor) -> Tensor | None:
-    return per_row if per_row is None or len(per_row) == 1 else per_row[rows]
+def _select_rows(values: Tensor | None, rows: Tensor) -> Tensor | None:
+    """Index scales or zero points by `rows`, unless all rows share them."""
+    if values is None or len(values) == 1:
+        return values
+    return values[rows]

@@ -19,43 +19,65 @@ from runner.plugin_api import (
     to_matrix,
 )
 
-from .checks import bias_of, check_images, check_rows, float32_refusal
-from .layout import is_channels_last, pack_codes, unpack_codes
+from .checks import bias_of, check_images, check_rows, dtype_unsupported_reason
+from .layout import is_channels_last, pack_mask, unpack_mask
 
-_FLOAT_OUTPUT: tuple[Any, ...] = 1.0, 0, torch.float32, "none", [], ""
+# The last arguments of oneDNN's ops: an output scale of 1 and zero point of 0, float32, and no
+# fused activation.
+_FLOAT_OUTPUT: tuple[Any, ...] = (1.0, 0, torch.float32, "none", [], "")
 
 
 @cache
-def _probe(top: int, convolution: bool) -> bool:
-    """Whether oneDNN's private ops exist, and are exact for inputs up to `top`.
+def _onednn_is_exact(largest_input: int, convolution: bool) -> bool:
+    """Tell whether oneDNN's private ops exist, and are exact for codes up to `largest_input`.
 
     Without VNNI, x86 adds pairs of products in 16 bits, which saturates above 7-bit inputs.
     """
-    ops, window = torch.ops.onednn, (1, 1) if convolution else ()
-    weight = torch.full((64, 64, *window), 127, dtype=torch.int8)
-    x = torch.full((4, 64, *window), top, dtype=torch.uint8)
-    scales = torch.ones(64, dtype=torch.float32), torch.zeros(64, dtype=torch.int64), None
+    ops = torch.ops.onednn
+    weight = torch.full((64, 64), 127, dtype=torch.int8)
+    x = torch.full((4, 64), largest_input, dtype=torch.uint8)
+    scale = torch.ones(64, dtype=torch.float32)
+    zero_point = torch.zeros(64, dtype=torch.int64)
     try:
         if convolution:
-            geometry = [1, 1], [0, 0], [1, 1], 1
-            prepacked = ops.qconv_prepack(weight, scales[0], 1.0, 0, *geometry, None)
-            y = ops.qconv_pointwise(x, 1.0, 0, prepacked, *scales, *geometry, *_FLOAT_OUTPUT)
+            weight = weight.view(64, 64, 1, 1)
+            x = x.view(4, 64, 1, 1)
+            geometry = ([1, 1], [0, 0], [1, 1], 1)  # stride, padding, dilation, groups
+            prepacked = ops.qconv_prepack(weight, scale, 1.0, 0, *geometry, None)
+            operands = (x, 1.0, 0, prepacked, scale, zero_point, None)
+            y = ops.qconv_pointwise(*operands, *geometry, *_FLOAT_OUTPUT)
         else:
             prepacked = ops.qlinear_prepack(weight, None)
-            y = ops.qlinear_pointwise(x, 1.0, 0, prepacked, *scales, *_FLOAT_OUTPUT)
+            operands = (x, 1.0, 0, prepacked, scale, zero_point, None)
+            y = ops.qlinear_pointwise(*operands, *_FLOAT_OUTPUT)
         prepacked.to_dense()
     except (AttributeError, RuntimeError):
         return False
-    return bool((y == 64 * 127 * top).all())
+    return bool((y == 64 * 127 * largest_input).all())
 
 
-def _levels(packed: PackedWeight) -> Tensor:
+def _weight_levels(packed: PackedWeight) -> Tensor:
+    """Return `code - zero_point` as int16 [rows, columns], with 0 for pruned weights."""
     assert packed.codes is not None
-    levels = packed.codes.short() - (0 if packed.zero_point is None else packed.zero_point.short())
-    return levels if packed.mask is None else levels * packed.mask
+    levels = packed.codes.short()
+    if packed.zero_point is not None:
+        levels = levels - packed.zero_point.short()
+    if packed.mask is not None:
+        levels = levels * packed.mask
+    return levels
 
 
 class Int8(Kernel):
+    """Quantize the input to 8 bits, and multiply it by an int8 weight.
+
+    Attributes:
+        spatial: the number of spatial axes: 1 to 3 for a convolution, and 0 for a linear layer.
+        split: whether one pass could saturate on this CPU, so that each call takes two.
+        reach: how many input positions a convolution's kernel spans along each spatial axis.
+        geometry: a convolution's stride, padding, dilation and groups, as oneDNN takes them.
+        pad_mode: how to pad a convolution's input before oneDNN gets it, or None if oneDNN pads.
+    """
+
     priority = -20
     transforms_input = True
 
@@ -70,124 +92,162 @@ class Int8(Kernel):
             return "the weight has group scales"
         if layer.kind == "linear" and packed.bits <= 4:
             return "it would widen the codes to 8 bits"
-        low, high = _levels(packed).aminmax()
+        low, high = _weight_levels(packed).aminmax()
         if low < -128 or high > 127:
             return "the asymmetric weight does not fit int8"
-        if not _probe(128, layer.kind == "convolution"):
+        if not _onednn_is_exact(128, layer.kind == "convolution"):
             return "this torch has no working oneDNN int8 ops"
-        return float32_refusal(layer)
+        return dtype_unsupported_reason(layer)
 
     def __init__(self, layer: KernelLayer) -> None:
-        packed, module = layer.packed, layer.module
+        packed = layer.packed
         assert layer.input is not None and packed.scale is not None
-        self.input, self.bias = layer.input, bias_of(layer)
-        self.scale = packed.scale.float().flatten().expand(len(self.bias)).contiguous()
-        self.mask = None if packed.mask is None else pack_codes(packed.mask, 1)
+        self.input = layer.input
+        self.bias = bias_of(layer)
+        outputs = len(self.bias)
+        self.scale = packed.scale.float().flatten().expand(outputs).contiguous()
+        self.mask = pack_mask(packed.mask)
         self._rest = attrs.evolve(packed, codes=None, mask=None)
         self.spatial = len(packed.shape) - 2
-        levels = _levels(packed).to(torch.int8)
+        levels = _weight_levels(packed).to(torch.int8)
         if self.spatial:
-            conv: Any = module
             levels = from_matrix(levels, packed.shape, 0)
-            self.channels = conv.in_channels
-            self.sides = list(conv._reversed_padding_repeated_twice)
-            self.reach = [
-                d * (k - 1) + 1 for d, k in zip(conv.dilation, conv.kernel_size, strict=True)
-            ]
-            # oneDNN pads with zeros, and equally on both sides. Anything else is done before it.
-            plain = conv.padding_mode == "zeros" and self.sides[::2] == self.sides[1::2]
-            self.pad_mode = None if plain else conv.padding_mode.replace("zeros", "constant")
-            padding = self.sides[::-2] if plain else [0] * self.spatial
-            self.geometry = list(conv.stride), padding, list(conv.dilation), conv.groups
+            self._read_geometry(layer.module)
         self._prepack(levels)
 
+    def _read_geometry(self, conv: Any) -> None:
+        """Copy a convolution's settings, and decide who pads its input."""
+        self.channels = conv.in_channels
+        # Before and after each axis, from the last axis to the first.
+        self.sides = list(conv._reversed_padding_repeated_twice)
+        self.reach = [
+            dilation * (size - 1) + 1
+            for dilation, size in zip(conv.dilation, conv.kernel_size, strict=True)
+        ]
+        # oneDNN pads with zeros, and equally on both sides. Anything else is done before it.
+        is_symmetric = self.sides[::2] == self.sides[1::2]
+        if conv.padding_mode == "zeros" and is_symmetric:
+            self.pad_mode = None
+            padding = self.sides[::-2]
+        else:
+            self.pad_mode = conv.padding_mode.replace("zeros", "constant")
+            padding = [0] * self.spatial
+        self.geometry = (list(conv.stride), padding, list(conv.dilation), conv.groups)
+
     def _prepack(self, levels: Tensor) -> None:
-        ops, self.shape = torch.ops.onednn, levels.shape
-        small = bool(((levels >= -64) & (levels <= 64)).all())
-        self.split = not small and not _probe(255, bool(self.spatial))
-        self.zeros = torch.zeros(len(levels), dtype=torch.int64)
+        """Put the int8 weight in oneDNN's layout, and keep a plain copy only if one is needed."""
+        ops = torch.ops.onednn
+        self.shape = levels.shape
+        # Two products of 255 and a level of up to 64 still fit 16 bits.
+        is_small = bool(((levels >= -64) & (levels <= 64)).all())
+        self.split = not is_small and not _onednn_is_exact(255, bool(self.spatial))
+        self.zeros = torch.zeros(len(levels), dtype=torch.int64)  # the weight's zero points
         if self.spatial:
-            grid = self.input.scale, self.input.zero_point
+            input_params = (self.input.scale, self.input.zero_point)
             self.weight = ops.qconv_prepack(
-                levels.contiguous(), self.scale, *grid, *self.geometry, None
+                levels.contiguous(), self.scale, *input_params, *self.geometry, None
             )
         else:
             self.weight = ops.qlinear_prepack(levels.contiguous(), None)
-        self._levels = None if self._reads_back(levels) else levels
+        self._levels: Tensor | None = None
+        if not self._can_read_back(levels):
+            self._levels = levels
 
-    def _reads_back(self, levels: Tensor) -> bool:
-        """Whether oneDNN's layout, which differs by CPU, can be the only copy of the weight."""
-        if self.spatial == 3 or (self.spatial and self.geometry[3] > 1):
-            return False  # for a grouped 3-D weight, trying overruns the heap in torch 2.13
+    def _can_read_back(self, levels: Tensor) -> bool:
+        """Tell whether oneDNN's layout, which differs by CPU, can be the weight's only copy."""
+        if self.spatial:
+            *_, groups = self.geometry
+            if self.spatial == 3 or groups > 1:
+                return False  # for a grouped 3-D weight, trying overruns the heap in torch 2.13
         try:
             return torch.equal(self._read_back(), levels)
         except RuntimeError:
             return False
 
-    def _dense(self) -> Tensor:
-        return self._read_back() if self._levels is None else self._levels
+    def _plain_weight(self) -> Tensor:
+        """Return the int8 weight in torch's layout: [outputs, inputs, *kernel size]."""
+        if self._levels is None:
+            return self._read_back()
+        return self._levels
 
     def _read_back(self) -> Tensor:
         dense: Tensor = self.weight.to_dense()
-        return dense.reshape(self.shape) if self.spatial else dense.t()
+        if self.spatial:
+            return dense.reshape(self.shape)
+        return dense.t()
 
     # oneDNN's layout can't be copied or pickled, and depends on the CPU.
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"weight": self._dense()}
+        return vars(self) | {"weight": self._plain_weight()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._prepack(state["weight"])
 
     def packed(self) -> PackedWeight:
-        zero = self._rest.zero_point
-        codes = to_matrix(self._dense(), 0).short() + (0 if zero is None else zero.short())
-        mask = None if self.mask is None else unpack_codes(self.mask, 1, codes.shape[1]).bool()
+        codes = to_matrix(self._plain_weight(), 0).short()
+        if self._rest.zero_point is not None:
+            codes = codes + self._rest.zero_point.short()
+        mask = unpack_mask(self.mask, codes.shape[1])
         return attrs.evolve(self._rest, codes=codes.to(torch.uint8).contiguous(), mask=mask)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.spatial:
-            check_rows(x, self.shape[1])
-            y = self._multiply(x.reshape(-1, self.shape[1]).contiguous())
-            return y.view(*x.shape[:-1], self.shape[0])
+            outputs, columns = self.shape
+            check_rows(x, columns)
+            y = self._quantize_and_multiply(x.reshape(-1, columns).contiguous())
+            return y.view(*x.shape[:-1], outputs)
+
         check_images(x, self.channels, self.spatial)
-        if x.dim() == self.spatial + 1:
+        if x.dim() == self.spatial + 1:  # no batch axis
             return self.forward(x[None])[0].contiguous()
-        padded = [size + 2 * side for size, side in zip(x.shape[2:], self.geometry[1], strict=True)]
         if self.pad_mode:
             x = functional.pad(x, self.sides, self.pad_mode)
-            padded = list(x.shape[2:])
+        _, padding, _, _ = self.geometry
+        padded = [size + 2 * side for size, side in zip(x.shape[2:], padding, strict=True)]
         if any(size < reach for size, reach in zip(padded, self.reach, strict=True)):
             raise UserError(f"The padded input {padded} is smaller than the window {self.reach}.")
-        y = self._multiply(x)
-        # oneDNN answers channels last, on which the `view` of a user's model would fail.
-        return y if is_channels_last(x) else y.contiguous()
+        y = self._quantize_and_multiply(x)
+        if is_channels_last(x):
+            return y
+        # oneDNN's output is channels last, on which the `view` of a user's model would fail.
+        return y.contiguous()
 
-    def _multiply(self, x: Tensor) -> Tensor:
+    def _quantize_and_multiply(self, x: Tensor) -> Tensor:
         if not len(x):
-            return self._product(x.new_zeros(1, *x.shape[1:], dtype=torch.uint8), 1.0, 0, None)[:0]
-        scale, zero = self.input.scale, self.input.zero_point
+            # An empty batch takes the shape of its output from one sample of zeros.
+            sample = x.new_zeros(1, *x.shape[1:], dtype=torch.uint8)
+            return self._multiply(sample, 1.0, 0, None)[:0]
+
+        scale = self.input.scale
+        zero_point = self.input.zero_point
         if self.input.kind == "dynamic":
-            scale, zero_point = map(float, input_grid(*x.aminmax()))
+            low, high = x.aminmax()
+            batch_scale, batch_zero_point = input_grid(low, high)
+            scale = float(batch_scale)
             if not math.isfinite(scale):
                 raise UserError("The input of a dynamic int8 layer holds NaN or infinity.")
-            zero = int(zero_point)
-        levels = (x / scale).round_().add_(zero).clamp_(0, 255)
-        if math.isnan(levels.sum()):  # as a byte it would pass for a number
+            zero_point = int(batch_zero_point)
+        rounded = (x / scale).round_().add_(zero_point).clamp_(0, 255)
+        if math.isnan(rounded.sum()):  # as a byte it would pass for a number
             raise UserError("The input of an int8 layer holds NaN.")
-        codes = levels.to(torch.uint8)
-        if not self.split:
-            return self._product(codes, scale, zero, self.bias)
-        # Two passes on inputs of at most 128 can't saturate.
-        y = self._product(codes & 127, scale, zero & 127, self.bias)
-        return y.add_(self._product(codes & 128, scale, zero & 128, None))
+        codes = rounded.to(torch.uint8)
 
-    def _product(self, codes: Tensor, scale: float, zero: int, bias: Tensor | None) -> Tensor:
+        if not self.split:
+            return self._multiply(codes, scale, zero_point, self.bias)
+        # The low seven bits, and then the high bit: inputs of at most 128 can't saturate.
+        y = self._multiply(codes & 127, scale, zero_point & 127, self.bias)
+        return y.add_(self._multiply(codes & 128, scale, zero_point & 128, None))
+
+    def _multiply(
+        self, codes: Tensor, scale: float, zero_point: int, bias: Tensor | None
+    ) -> Tensor:
+        """Run oneDNN once on uint8 input codes, and return float32."""
         ops = torch.ops.onednn
-        operands = codes, scale, zero, self.weight, self.scale, self.zeros, bias
-        y: Tensor = (
-            ops.qconv_pointwise(*operands, *self.geometry, *_FLOAT_OUTPUT)
-            if self.spatial
-            else ops.qlinear_pointwise(*operands, *_FLOAT_OUTPUT)
-        )
+        operands = (codes, scale, zero_point, self.weight, self.scale, self.zeros, bias)
+        y: Tensor
+        if self.spatial:
+            y = ops.qconv_pointwise(*operands, *self.geometry, *_FLOAT_OUTPUT)
+        else:
+            y = ops.qlinear_pointwise(*operands, *_FLOAT_OUTPUT)
         return y

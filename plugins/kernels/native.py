@@ -1,4 +1,4 @@
-"""The C library: finding it, choosing its instruction set, and calling it."""
+"""Find the C library, choose its instruction set (ISA), and call it."""
 
 import ctypes
 import logging
@@ -19,12 +19,13 @@ ISAS = ("avx512_vpopcntdq", "avx512", "avx2", "neon", "portable")  # fastest fir
 MISSING = "the C kernels are not built"
 # Below about this many multiply-adds, waking a second thread costs more than it saves.
 _PARALLEL_WORK = 200_000
+_OUT_OF_MEMORY = 1  # a status of `shrink_run` in csrc/dispatch.c
 
 Field = Tensor | int | None
 
 
 def open_library(path: str) -> ctypes.CDLL:
-    """Calls through `CDLL` release the GIL."""
+    """Load the library at `path` and declare its functions. Calls to them release the GIL."""
     opened = ctypes.CDLL(path)
     opened.shrink_supports.argtypes = [ctypes.c_char_p]
     opened.shrink_run.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int]
@@ -33,12 +34,14 @@ def open_library(path: str) -> ctypes.CDLL:
 
 @cache
 def library() -> ctypes.CDLL | None:
+    """Return the installed library, or None. Warn once if it is missing or has no threads."""
     spec = find_spec(f"{__package__}._native")
-    try:
-        opened = open_library(spec.origin) if spec and spec.origin else None
-    except OSError as error:
-        log.warning("The C kernels can't be loaded: %s", error)
-        opened = None
+    opened = None
+    if spec and spec.origin:
+        try:
+            opened = open_library(spec.origin)
+        except OSError as error:
+            log.warning("The C kernels can't be loaded: %s", error)
     if opened is None:
         log.warning(
             "The C kernels are not built, so binary, weight-only and sparse layers run at float "
@@ -51,13 +54,16 @@ def library() -> ctypes.CDLL | None:
 
 
 def supported_isas() -> list[str]:
+    """List the instruction sets that the library can use on this CPU, fastest first."""
     opened = library()
-    return [name for name in ISAS if opened and opened.shrink_supports(name.encode())]
+    if opened is None:
+        return []
+    return [name for name in ISAS if opened.shrink_supports(name.encode())]
 
 
 @cache
 def isa() -> str:
-    """The fastest instruction set of this CPU, unless the environment asks for another."""
+    """Return this CPU's fastest instruction set, unless the environment asks for another."""
     supported = supported_isas()
     if not supported:
         raise UserError(f"This model was converted on another machine, and here {MISSING}.")
@@ -68,6 +74,7 @@ def isa() -> str:
 
 
 def _address(field: Any) -> int:
+    """Return the address of a tensor's data, or a null pointer for None."""
     if field is None:
         return 0
     address: int = field.data_ptr()
@@ -82,12 +89,14 @@ def run(operation: str, *fields: Field, work: int) -> None:
     Args:
         work: roughly the multiply-adds in the job, to tell whether threads are worth it.
     """
-    name, opened = isa(), library()
+    isa_name = isa()
+    opened = library()
     assert opened is not None
-    job = array("q", [f if type(f) is int else _address(f) for f in fields])
+    job = array("q", [field if type(field) is int else _address(field) for field in fields])
+    job_address, _ = job.buffer_info()
     threads = torch.get_num_threads() if work > _PARALLEL_WORK else 1
-    status = opened.shrink_run(name.encode(), operation.encode(), job.buffer_info()[0], threads)
-    if status == 1:
+    status = opened.shrink_run(isa_name.encode(), operation.encode(), job_address, threads)
+    if status == _OUT_OF_MEMORY:
         raise MemoryError(f"The {operation} kernel ran out of memory.")
     if status:
         raise RuntimeError(f"The C kernels have no {operation}. Reinstall shrink-runner.")

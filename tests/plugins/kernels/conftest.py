@@ -1,6 +1,7 @@
 """`backend` runs a test once on every instruction set and special build of the C code."""
 
 import ctypes
+import platform
 import shutil
 import struct
 import subprocess
@@ -21,8 +22,27 @@ BUILDS = {
     ),
     "arm": (["aarch64-linux-gnu-gcc", "-O2", "-static"], ["qemu-aarch64"]),
 }
+AVX2_FLAGS = ["avx2", "fma3"]
+AVX512_FLAGS = [*AVX2_FLAGS, "avx512_bw", "avx512_dq", "avx512_vl"]
+X86_FLAGS = {
+    "avx512_vpopcntdq": [*AVX512_FLAGS, "avx512_vpopcntdq"],
+    "avx512": AVX512_FLAGS,
+    "avx2": AVX2_FLAGS,
+}
+
+
+def cpu_isas():
+    """List what this CPU runs, fastest first. Torch is asked, and not the library under test."""
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return ["neon", "portable"]
+    capabilities = torch.cpu.get_capabilities()
+    found = [isa for isa, flags in X86_FLAGS.items() if all(map(capabilities.get, flags))]
+    return [*found, "portable"]
+
+
+CPU_ISAS = cpu_isas()
 BACKENDS = [
-    *(name for name in native.ISAS if name != "neon" or name in native.supported_isas()),
+    *(name for name in native.ISAS if name != "neon" or name in CPU_ISAS),
     *(f"sanitized-{name}" for name in ("avx512_vpopcntdq", "avx512", "avx2", "portable")),
     "arm-neon",
 ]
@@ -85,14 +105,15 @@ def drivers(tmp_path_factory):
 def built():
     if native.library() is None:
         assert not shutil.which("cc"), "a compiler is here, but the C kernels were not built"
-        pytest.skip("the C kernels are not built")
+        pytest.skip("the C kernels are not built, and there is no compiler")
+    assert native.supported_isas() == CPU_ISAS
 
 
 @pytest.fixture(scope="class", params=BACKENDS)
 def backend(request, drivers, built):
     build, _, isa = request.param.rpartition("-")
     needs = isa.removesuffix("_vpopcntdq") if build else isa
-    if build != "arm" and needs not in native.supported_isas():
+    if build != "arm" and needs not in CPU_ISAS:
         pytest.skip(f"this CPU has no {needs}")
     with pytest.MonkeyPatch.context() as patch:
         if build:

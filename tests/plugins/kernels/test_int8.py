@@ -10,7 +10,6 @@ from torch import nn
 import runner
 from runner.compression.runtime.convert import kernel_report
 from runner.compression.tensor.packed import PackedInput
-from runner_plugins.kernels import int8
 from tests.plugins.kernels.layers import (
     SEEDS,
     SIZES,
@@ -22,7 +21,10 @@ from tests.plugins.kernels.layers import (
     with_weight,
 )
 
-pytestmark = pytest.mark.skipif(not int8._probe(128, True), reason="torch has no oneDNN int8 ops")
+# Asked of torch and not of the kernel, so that a kernel which wrongly refuses to run fails here.
+pytestmark = pytest.mark.skipif(
+    not torch.backends.mkldnn.is_available(), reason="this torch was built without oneDNN"
+)
 STATIC = PackedInput(kind="static", scale=0.02, zero_point=131)
 TRANSFORMS = st.sampled_from(
     [STATIC, PackedInput(kind="static", scale=0.001), PackedInput(kind="dynamic")]
