@@ -52,9 +52,12 @@ class Unit:
 
 def _settings(method: Any) -> dict[str, Any]:
     """Return the settings that differ from the defaults, and always `bits` or `sparsity`."""
-    return attrs.asdict(
-        method, filter=lambda key, value: value != key.default or key.name in ("bits", "sparsity")
-    )
+
+    def is_shown(field: "attrs.Attribute[Any]", value: Any) -> bool:
+        # A field that the class fixes, such as a binarizer's `bits`, is no config key.
+        return field.init and (value != field.default or field.name in ("bits", "sparsity"))
+
+    return attrs.asdict(method, filter=is_shown)
 
 
 def find_units(model: nn.Module) -> list[Unit]:

@@ -65,7 +65,8 @@ def test_the_result_is_true_of_the_files(main, digits):
 
     times = result["benchmark"]["latency_ms"]
     assert result["baseline"]["latency_ms"] == min(times["float torch"], times["float onnxruntime"])
-    slower = result["optimized"]["latency_ms"] > result["baseline"]["latency_ms"]
+    fastest = max(result["packed"], result["exports"]["onnx"], key=lambda file: file["speedup"])
+    slower = fastest["speedup_interval"][1] < 1
     assert ("slower than float" in main.output) is slower
     assert (result["stages"], result["trainer_builds"]) == ({"train": "ran", "optimize": "ran"}, 1)
     assert all(bool(row["methods"]) != bool(row["skipped"]) for row in result["modules"])

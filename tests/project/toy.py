@@ -210,3 +210,57 @@ class Layers(L.LightningModule):
 class Augmenting(Data):
     def on_after_batch_transfer(self, batch, dataloader_idx):
         return (batch[0] + 0.01 * torch.randn(8) * self.trainer.training, batch[1])
+
+
+class Adapted(nn.Linear):
+    """A LoRA layer, which merges its update into its weight in eval mode."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+        self.down = nn.Parameter(torch.randn(2, inputs))
+        self.up = nn.Parameter(torch.randn(outputs, 2))
+        self.merged = False
+
+    def train(self, mode=True):
+        if mode == self.merged:
+            self.weight.data += (-1 if mode else 1) * (self.up @ self.down).detach()
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        y = nn.functional.linear(x, self.weight, self.bias)
+        return y if self.merged else y + x @ self.down.T @ self.up.T
+
+
+class Forgetful(nn.Module):
+    """Takes a statistic from the first inputs that it sees, and keeps it outside its state dict."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(8, 3)
+        self.centre = None
+
+    def forward(self, x):
+        if self.centre is None:
+            self.centre = x.mean(0)
+        return self.head(x - self.centre)
+
+
+class Tagger(nn.Module):
+    """Has its classes on axis 1 of a sequence, and takes its mask through **kwargs."""
+
+    def __init__(self):
+        super().__init__()
+        self.tag = nn.Conv1d(3, 3, 1)
+
+    def forward(self, signal, **kwargs):
+        return self.tag(signal * kwargs["mask"][:, None])
+
+
+class Tags(L.LightningDataModule):
+    def train_dataloader(self):
+        x = torch.randn(64, 3, 20, generator=torch.Generator().manual_seed(0))
+        samples = [{"signal": row, "mask": torch.ones(20), "labels": row.argmax(0)} for row in x]
+        return DataLoader(samples, 16)
+
+    val_dataloader = test_dataloader = train_dataloader

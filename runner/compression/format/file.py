@@ -99,9 +99,16 @@ def _module_records(
             type=type(module).__name__,
             bits=bits,
             input=inputs.get(name),
+            saved_in_eval=not module.training and _has_own_train(module),
             **attrs.asdict(status_of(module)),
         )
     return records
+
+
+def _has_own_train(module: nn.Module) -> bool:
+    """Whether a change of mode may change the module's weights, as a LoRA layer's merging does."""
+    owner = next(cls for cls in type(module).__mro__ if "train" in vars(cls))
+    return not owner.__module__.startswith(("torch.", "transformers."))
 
 
 def _standalone_tensors(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -137,6 +144,7 @@ def load(path: FilePath, model: M) -> M:
         except DamagedError as error:
             raise container.damaged(path, f'"{key}": {error}') from error
 
+    _restore_eval_modes(target, manifest)
     state = target.state_dict()
     for key in state:
         stored_key = manifest.ties.get(key, key)
@@ -146,6 +154,17 @@ def load(path: FilePath, model: M) -> M:
     _install_weights(target, manifest, packed)
     apply_current_mode(target)
     return model
+
+
+def _restore_eval_modes(model: nn.Module, manifest: Manifest) -> None:
+    """Switch modules before they are filled. Afterwards, a LoRA layer would merge a second time."""
+    for name, record in manifest.modules.items():
+        if record.saved_in_eval:
+            module = model.get_submodule(name)
+            modes_below = {part: part.training for part in module.modules() if part is not module}
+            module.train(False)
+            for part, training in modes_below.items():
+                part.training = training
 
 
 def _install_weights(model: nn.Module, manifest: Manifest, packed: dict[str, PackedWeight]) -> None:

@@ -25,11 +25,17 @@ KEY = "shrink_runner"
 
 @attrs.frozen(kw_only=True)
 class ModuleRecord(ModuleStatus):
-    """One module's entry in the manifest. `bits` is that of a float module's parameters."""
+    """One module's entry in the manifest.
+
+    Attributes:
+        bits: of a float module's parameters.
+        saved_in_eval: it has its own `train` method, and its tensors are those of eval mode.
+    """
 
     type: str
     bits: Positive = 32
     input: PackedInput | None = None
+    saved_in_eval: bool = False
 
 
 @attrs.frozen(kw_only=True)

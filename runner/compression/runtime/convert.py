@@ -174,9 +174,24 @@ def _install_kernels(
     adapt_blocks(model, mode)
 
     if mode != RuntimeMode.INFERENCE_AUTO:
-        for name, choice in kernel_report(model).items():
-            if choice.reason:
-                log.info("%s has no %s kernel: %s.", name or "The model", mode, choice.reason)
+        _log_missing_kernels(model, mode)
+
+
+def _log_missing_kernels(model: nn.Module, mode: RuntimeMode) -> None:
+    """Name each layer without a kernel. Warn if no layer computes on one, since none is faster."""
+    choices = kernel_report(model)
+    reasons = {name or "The model": c.reason for name, c in choices.items() if c.reason}
+    for name, reason in reasons.items():
+        log.info("%s has no %s kernel: %s.", name, mode, reason)
+    layers = [model.get_submodule(name) for name in choices]
+    computes_on_kernels = any(
+        "forward" in vars(layer) for layer in layers if not isinstance(layer, nn.Embedding)
+    )
+    if reasons and not computes_on_kernels:
+        name, reason = next(iter(reasons.items()))
+        log.warning(
+            "No layer runs on a %s kernel, so the model is no faster. %s: %s.", mode, name, reason
+        )
 
 
 def _compressed_layers(model: nn.Module) -> dict[nn.Module, dict[str, Layer]]:

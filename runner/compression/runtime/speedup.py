@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Collection, Mapping
 
 import attrs
-import numpy as np
 
 from runner.compression.runtime import timing
 
@@ -110,13 +109,8 @@ def _add_rounds(
 
 
 def _take_turn(run: Callable[[], object]) -> Turn:
-    calls: list[float] = []
     cpu_start = time.process_time()
-    deadline = time.perf_counter() + _TURN_SECONDS
-    while not calls or time.perf_counter() < deadline:
-        started = time.perf_counter()
-        run()
-        calls.append(time.perf_counter() - started)
+    calls = timing.time_turn(run, _TURN_SECONDS)
     cpu_per_call = (time.process_time() - cpu_start) / len(calls)
     # Sharing a core lengthens long calls but not short ones, so it bends a ratio without widening
     # its interval. Windows counts CPU time too coarsely to tell.
@@ -127,8 +121,7 @@ def _take_turn(run: Callable[[], object]) -> Turn:
 def _latency(turns: list[Turn]) -> timing.Latency:
     undisturbed = [turn for turn in turns if not turn.disturbed]
     calls = [call for turn in undisturbed or turns for call in turn.calls]
-    p50, p90, p99 = 1000 * np.percentile(calls, [50, 90, 99])
-    return timing.Latency(float(p50), float(p90), float(p99))
+    return timing.Latency.of(calls)
 
 
 def _speed(own: list[Turn], reference: list[Turn], latency: timing.Latency) -> Speed:

@@ -1,8 +1,9 @@
-"""Time callables against each other. Every timing in the product goes through `time_round`."""
+"""Time callables against each other. Every timing in the product goes through `time_turn`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import perf_counter
+from typing import Self
 
 import numpy as np
 import torch
@@ -22,6 +23,10 @@ class Latency:
     p50: float
     p90: float
     p99: float
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> Self:
+        return cls(*np.percentile(1000 * np.array(seconds), [50, 90, 99]).tolist())
 
 
 @contextmanager
@@ -48,37 +53,30 @@ def time_call(run: Callable[[], object]) -> float:
     return perf_counter() - start
 
 
+def time_turn(run: Callable[[], object], seconds: float) -> list[float]:
+    """Call `run` once, and again until `seconds` have passed. Return each call's seconds."""
+    deadline = perf_counter() + seconds
+    calls = [time_call(run)]
+    while perf_counter() < deadline:
+        calls.append(time_call(run))
+    return calls
+
+
 def time_round(runners: Runners, seconds: float = 0.0) -> Round:
-    """Give each runner one turn: call it once, and again until `seconds` have passed."""
-    samples: Round = {}
-    for name, run in runners.items():
-        deadline = perf_counter() + seconds
-        samples[name] = [time_call(run)]
-        while perf_counter() < deadline:
-            samples[name].append(time_call(run))
-    return samples
+    """Give each runner one turn."""
+    return {name: time_turn(run, seconds) for name, run in runners.items()}
 
 
-def time_rounds(runners: Runners, threads: int, seconds: float) -> list[Round]:
-    """Warm each runner up, then time it for about `seconds` in all, spread over several rounds.
+def race(runners: Runners, threads: int, seconds: float = 0.25) -> dict[str, Latency]:
+    """Warm each runner up, then time it for about `seconds` in all.
 
-    The runners take turns, so a slow moment of the machine hits all of them, and the samples of
-    one round can be compared in pairs.
+    The runners take turns, so a slow moment of the machine hits all of them. For a speed-up that
+    is shown to the user, see `speedup.compare`.
     """
     with inference(threads):
         for run in runners.values():
             run()
-        return [time_round(runners, seconds / _ROUNDS) for _ in range(_ROUNDS)]
-
-
-def race(
-    runners: Mapping[str, Callable[[], object]], threads: int, seconds: float = 0.25
-) -> dict[str, Latency]:
-    """Time the runners in turns, each for about `seconds`, and return their latencies."""
-    rounds = time_rounds(runners, threads, seconds)
-    latencies = {}
-    for name in runners:
-        milliseconds = 1000 * np.concatenate([samples[name] for samples in rounds])
-        p50, p90, p99 = np.percentile(milliseconds, [50, 90, 99]).tolist()
-        latencies[name] = Latency(p50, p90, p99)
-    return latencies
+        rounds = [time_round(runners, seconds / _ROUNDS) for _ in range(_ROUNDS)]
+    return {
+        name: Latency.of([call for turns in rounds for call in turns[name]]) for name in runners
+    }

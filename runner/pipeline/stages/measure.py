@@ -65,7 +65,7 @@ def measure(
     scores = Scores.take(run, output_root, checkpoint, (float_model, packed_model), scorer, form)
 
     # 2. Time every way to run the compressed model.
-    log.info("Timing")
+    log.info("Timing each file against the float model")
     reference = backends.in_torch(packed_model, RuntimeMode.DEFAULT)
     converted = reference
     if backends.mode not in (RuntimeMode.RAW, RuntimeMode.DEFAULT):

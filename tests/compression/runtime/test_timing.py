@@ -28,8 +28,8 @@ def clock(monkeypatch):
 
 def test_runners_take_turns_after_a_warm_up_that_is_not_timed(clock):
     runners = {"a": clock.runner("a", 1), "b": clock.runner("b", 4)}
-    rounds = timing.time_rounds(runners, threads=1, seconds=10)
-    assert rounds == 5 * [{"a": [1, 1], "b": [4]}]
+    latencies = timing.race(runners, threads=1, seconds=10)
+    assert {name: latency.p99 for name, latency in latencies.items()} == {"a": 1000, "b": 4000}
     assert "".join(clock.calls) == "ab" + 5 * "aab"
 
 
