@@ -23,6 +23,7 @@ from runner.errors import UserError
 from runner.hydra_app.compose import PRIMARY, make_hydra
 from runner.pipeline.tasks import execute
 from runner.runs.directory import RunDirectory, directory_for
+from runner.runs.result import Invocation
 from runner.sweeps.jobs import Task
 from runner.system import signals
 
@@ -95,7 +96,7 @@ def _single(hydra: Hydra, name: str, args: argparse.Namespace) -> None:
     settings = check(resolved(config))
     if settings.task in ("plan", "report"):
         logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[ConsoleHandler()])
-        execute(config, "")
+        execute(config, Invocation())
         return
     run = RunDirectory(directory_for(settings))
     fresh = not run.path.exists()

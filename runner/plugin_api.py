@@ -6,7 +6,7 @@ Our own plugins keep to it too. `__all__` groups the names by the kind of plugin
 from runner.compression.attached.weights import compressed_weights
 from runner.compression.lifecycle import detach
 from runner.compression.methods import CalibrationStats, Codec, Need, Pruner, State
-from runner.compression.runtime.convert import reset
+from runner.compression.runtime.convert import reset_runtime
 from runner.compression.runtime.dispatch import has_own_forward
 from runner.compression.runtime.kernels import Fusion, Kernel, KernelLayer
 from runner.compression.runtime.modes import RuntimeMode
@@ -18,8 +18,8 @@ from runner.compression.tensor.activations import (
 )
 from runner.compression.tensor.calls import (
     Inputs,
-    arguments,
     call,
+    call_arguments,
     leaves_and_structure,
     map_tensors,
     replace_tensors,
@@ -82,7 +82,7 @@ __all__ = [  # noqa: RUF022
     "compressed_weights",
     "detach",
     "output_error",
-    "reset",
+    "reset_runtime",
     # Data sources
     "DataInfo",
     "DataSource",
@@ -98,7 +98,7 @@ __all__ = [  # noqa: RUF022
     "input_grid",
     # Shared: batches and nested tensors
     "Inputs",
-    "arguments",
+    "call_arguments",
     "call",
     "leaves_and_structure",
     "map_tensors",

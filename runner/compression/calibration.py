@@ -14,7 +14,7 @@ from torch.nn import functional
 from runner.compression.attached.shadow import input_keyword, transform_of
 from runner.compression.attached.weights import AttachedWeight
 from runner.compression.methods import CalibrationStats
-from runner.compression.tensor.calls import Inputs, arguments, main_output, map_tensors
+from runner.compression.tensor.calls import Inputs, call_arguments, main_output, map_tensors
 from runner.compression.tensor.packed import to_matrix
 from runner.console.progress import track
 from runner.errors import UserError
@@ -134,7 +134,7 @@ class Calibrator:
         if isinstance(batch, tuple | list) and len(batch) == 2:
             readings.append(batch[0])
         for inputs in readings:
-            args, kwargs = arguments(inputs)
+            args, kwargs = call_arguments(inputs)
             try:
                 inspect.signature(self._model.forward).bind(*args, **kwargs)
             except TypeError as error:

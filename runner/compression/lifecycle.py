@@ -20,13 +20,13 @@ from runner.compression.attached.shadow import (
     unshadow,
 )
 from runner.compression.attached.stack import Stack, due_sparsities
-from runner.compression.attached.weights import AttachedWeight, attached, freeze
+from runner.compression.attached.weights import AttachedWeight, attached_weights, freeze
 from runner.compression.calibration import Calibrator, Loss, layer_groups
 from runner.compression.methods import CalibrationStats, Codec
 from runner.compression.recipe.config import OptimizationConfig
 from runner.compression.recipe.plan import Plan, make_plan
 from runner.compression.recipe.ties import Site
-from runner.compression.runtime.convert import apply_current_mode, reset
+from runner.compression.runtime.convert import apply_current_mode, reset_runtime
 from runner.compression.tensor.activations import InputTransform
 from runner.compression.tensor.calls import Inputs
 from runner.errors import UserError, refuse
@@ -72,7 +72,7 @@ def _compress(
         calibrate(model, calibration, loss=loss)
     except BaseException:
         # As long as no weight has changed, the caller gets the float model back.
-        if not any(weight.stack.fitted for weight in attached(model)):
+        if not any(weight.stack.fitted for weight in attached_weights(model)):
             detach(model)
         raise
     finalize(model)
@@ -127,7 +127,7 @@ def _input_transform(codec: Codec | None, site: Site) -> InputTransform | None:
 
 def detach(model: nn.Module) -> None:
     """Leave plain modules that hold the weights as they read now, with no input transforms."""
-    reset(model)
+    reset_runtime(model)
     done: set[nn.Module] = set()
     for module in list(model.modules()):
         for name, stack in stacks_of(module).items():
@@ -149,7 +149,7 @@ def calibrate(
     loss: Loss | None = None,
 ) -> None:
     """Fit every stack that is not fitted yet: for good, or as the start of `training`."""
-    weights = [weight for weight in attached(model) if not weight.stack.fitted]
+    weights = [weight for weight in attached_weights(model) if not weight.stack.fitted]
     _refuse_non_finite(weights)
     progress = 0.0 if training else 1.0
     sparsities = _due_sparsities(weights, progress)
@@ -239,7 +239,7 @@ def finalize(model: nn.Module) -> None:
 
 def _fitted_weights(model: nn.Module) -> list[AttachedWeight]:
     """Return the attached weights, after fitting without data any that were not calibrated."""
-    weights = attached(model)
+    weights = attached_weights(model)
     if not all(weight.stack.fitted for weight in weights):
         calibrate(model, None, training=True)
     return weights

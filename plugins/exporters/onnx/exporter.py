@@ -23,7 +23,7 @@ from runner.plugin_api import (
     detach,
     map_tensors,
     output_error,
-    reset,
+    reset_runtime,
     tensors,
 )
 
@@ -55,7 +55,7 @@ class OnnxExporter(Exporter):
 
         # 1. Work on copies, on the CPU.
         model = copy.deepcopy(model)
-        reset(model)
+        reset_runtime(model)
         model.cpu().eval()
         if isinstance(example, Mapping):
             example = dict(example)

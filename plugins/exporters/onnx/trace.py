@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from runner.plugin_api import (
     Inputs,
     UserError,
-    arguments,
+    call_arguments,
     leaves_and_structure,
     replace_tensors,
     tensor_paths,
@@ -39,7 +39,7 @@ class _FlatModel(nn.Module):
     def __init__(self, model: nn.Module, example: Inputs) -> None:
         super().__init__()
         self.model = model
-        self.arguments_from = partial(replace_tensors, arguments(example))
+        self.arguments_from = partial(replace_tensors, call_arguments(example))
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         args, kwargs = self.arguments_from(inputs)
@@ -61,7 +61,7 @@ def trace_key(model: nn.Module, example: Inputs) -> object:
         first_name = first_names.setdefault(id(tensor), name)
         weights.append((first_name, tensor.shape, tensor.dtype))
 
-    leaves, structure = leaves_and_structure(arguments(example))
+    leaves, structure = leaves_and_structure(call_arguments(example))
     inputs: list[object] = []
     for leaf in leaves:
         if isinstance(leaf, Tensor):
@@ -125,7 +125,7 @@ def bind_weights(traced: bytes, model: nn.Module) -> tuple[ir.Model, dict[int, i
 
 def input_names(model: nn.Module, example: Inputs) -> list[str]:
     """Name the inputs: a mapping's keys, `input` for a lone tensor, else `forward`'s arguments."""
-    args, kwargs = arguments(example)
+    args, kwargs = call_arguments(example)
     if kwargs:
         return _tensor_names(kwargs, "input")
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

@@ -79,7 +79,7 @@ def uses_by_stack(model: nn.Module) -> dict[nn.Module, list[WeightUse]]:
     return groups
 
 
-def attached(model: nn.Module) -> list[AttachedWeight]:
+def attached_weights(model: nn.Module) -> list[AttachedWeight]:
     """List the weights that are still being calibrated or trained. A tied one is listed once."""
     weights = []
     for stack, uses in uses_by_stack(model).items():

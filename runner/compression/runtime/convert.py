@@ -59,10 +59,10 @@ def convert(model: M, mode: RuntimeMode | str, *, example: Inputs | None = None)
         )
     gpu = None
     if mode == RuntimeMode.GPU:
-        gpu = _gpu(model)
+        gpu = _find_gpu(model)
     kernels = _kernels_for(mode)
 
-    reset(model)
+    reset_runtime(model)
     if mode == RuntimeMode.DEFAULT:
         return model
     if mode == RuntimeMode.RAW:
@@ -72,14 +72,14 @@ def convert(model: M, mode: RuntimeMode | str, *, example: Inputs | None = None)
     try:
         _install_kernels(model, mode, kernels, gpu)
     except BaseException:
-        reset(model)
+        reset_runtime(model)
         raise
     if example is not None and mode == RuntimeMode.INFERENCE_AUTO:
         _run_once(model, example)
     return model
 
 
-def reset(model: nn.Module) -> None:
+def reset_runtime(model: nn.Module) -> None:
     """Take all kernels out, and bring the float weights back."""
     for module in model.modules():
         for parameter, stack in stacks_of(module).items():
@@ -126,7 +126,7 @@ def _is_raw(module: nn.Module) -> bool:
     return any(getattr(stack, "raw", False) for stack in stacks_of(module).values())
 
 
-def _gpu(model: nn.Module) -> torch.device:
+def _find_gpu(model: nn.Module) -> torch.device:
     """Return the CUDA device that the model is on, or else the current one."""
     if not torch.cuda.is_available():
         raise UserError(

@@ -12,7 +12,7 @@ from runner.errors import UserError
 Inputs = Tensor | Sequence[Any] | Mapping[str, Any]
 
 
-def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def call_arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Split a batch of inputs into the positional and keyword arguments of a call."""
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
@@ -23,7 +23,7 @@ def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def call(model: Callable[..., Any], inputs: Inputs) -> Any:
     """Call the model on one batch of inputs."""
-    args, kwargs = arguments(inputs)
+    args, kwargs = call_arguments(inputs)
     return model(*args, **kwargs)
 
 

@@ -92,7 +92,7 @@ class Backends:
         return Backend(
             name=name,
             run=run,
-            as_module=partial(nullcontext, model),
+            as_module=lambda: nullcontext(model),
             on_gpu=on_gpu,
             kernels=kernels,
             reasons=reasons,

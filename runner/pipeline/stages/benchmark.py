@@ -57,7 +57,7 @@ def _count_macs(model: nn.Module, example: Inputs) -> int:
     # Fused attention, which torch takes without gradients, hides its products from the counter.
     with FlopCounterMode(display=False) as counter, torch.enable_grad():
         call(model, example)
-    return counter.get_total_flops() // 2
+    return int(counter.get_total_flops()) // 2
 
 
 def _times(speed: Speed, batch_size: int) -> dict[str, Any]:

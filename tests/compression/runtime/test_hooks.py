@@ -9,7 +9,7 @@ import torch
 
 import runner
 from runner.compression import lifecycle
-from runner.compression.attached.weights import attached
+from runner.compression.attached.weights import attached_weights
 from tests.compression.zoo import everywhere, for_training, mlp
 
 INT4 = everywhere(quantize={"bits": 4})
@@ -37,7 +37,7 @@ def test_a_copy_in_training_takes_its_progress_from_a_checkpoint(duplicate):
     resumed = duplicate(model)
     lifecycle.set_step(model, 1, 4)
     resumed.load_state_dict(model.state_dict())
-    assert {weight.stack.progress for weight in attached(resumed)} == {0.25}
+    assert {weight.stack.progress for weight in attached_weights(resumed)} == {0.25}
 
 
 def test_the_users_hook_sees_whole_weights_and_alone_outlasts_compression():

@@ -41,7 +41,7 @@ def kernels_of(model):
 @pytest.fixture(params=["cpu", "inference_auto", "gpu on the cpu", "gpu"])
 def mode(request, monkeypatch):
     if request.param == "gpu on the cpu":
-        monkeypatch.setattr(conversion, "_gpu", lambda model: torch.device("cpu"))
+        monkeypatch.setattr(conversion, "_find_gpu", lambda model: torch.device("cpu"))
     elif request.param == "gpu" and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
     return request.param.split()[0]
@@ -113,7 +113,7 @@ def test_a_model_loaded_for_the_cpu_holds_little_more_than_its_codes(recipe, bit
 
 
 def test_gpu_mode_keeps_weights_packed(monkeypatch):
-    monkeypatch.setattr(conversion, "_gpu", lambda model: torch.device("cpu"))
+    monkeypatch.setattr(conversion, "_find_gpu", lambda model: torch.device("cpu"))
     model = nn.Sequential(nn.Embedding(256, 64), nn.Conv1d(64, 64, 4))
     runner.convert(runner.compress(model, everywhere(quantize={"bits": 4})), "gpu")
     assert kernels_of(model) == {"unpacking", "unpacking_rows"}

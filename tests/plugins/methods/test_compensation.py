@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import runner
-from runner.compression.attached.weights import attached, compressed_weights
+from runner.compression.attached.weights import attached_weights, compressed_weights
 from runner.compression.calibration import Calibrator
 from runner.compression.lifecycle import attach
 from runner.compression.recipe.plan import make_plan
@@ -56,7 +56,7 @@ def test_sparsegpt_equals_a_plain_reference_and_beats_magnitude():
 def test_a_convolutions_hessian_gives_the_energy_of_its_outputs(conv):
     x = normal(3, 4, *[7] * len(conv.kernel_size)).cumsum(-1)
     attach(conv, make_plan(conv, runner.OptimizationConfig.from_dict(GPTQ), has_calibration=True))
-    calibration, weights = Calibrator(conv, [x[:2], x[2]], None), attached(conv)
+    calibration, weights = Calibrator(conv, [x[:2], x[2]], None), attached_weights(conv)
     calibration.first_pass(weights, weights)
     rows = conv.weight.flatten(1).unflatten(0, (conv.groups, -1))
     energy = (rows @ calibration.pop_stats(weights[0]).hessian * rows).sum(dim=2).flatten()
