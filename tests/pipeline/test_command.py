@@ -70,7 +70,7 @@ def test_the_result_is_true_of_the_files(main, digits):
     assert ("slower than float" in main.output) is slower
     assert (result["stages"], result["trainer_builds"]) == ({"train": "ran", "optimize": "ran"}, 1)
     assert all(bool(row["methods"]) != bool(row["skipped"]) for row in result["modules"])
-    assert "Left float: bn1" in main.output
+    assert "Left float: 3 normalization layers" in main.output
     assert "Warning" not in main.output
 
 
