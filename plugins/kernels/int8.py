@@ -245,9 +245,8 @@ class Int8(Kernel):
         """Run oneDNN once on uint8 input codes, and return float32."""
         ops = torch.ops.onednn
         operands = (codes, scale, zero_point, self.weight, self.scale, self.zeros, bias)
-        y: Tensor
         if self.spatial:
-            y = ops.qconv_pointwise(*operands, *self.geometry, *_FLOAT_OUTPUT)
+            y: Tensor = ops.qconv_pointwise(*operands, *self.geometry, *_FLOAT_OUTPUT)
         else:
             y = ops.qlinear_pointwise(*operands, *_FLOAT_OUTPUT)
         return y

@@ -50,7 +50,7 @@ class Palettize(Codec):
     def side_bytes(self, layer: Layer) -> int:
         tables = self._table_count(layer)
         entry_bytes = 1 if self.int8_table else 2
-        size = tables * 2**self.bits * entry_bytes
+        size: int = tables * 2**self.bits * entry_bytes
         has_row_scales = self.channel_scale or (self.int8_table and tables > 1)
         if has_row_scales:
             size += 2 * layer.rows
