@@ -11,16 +11,21 @@ from typing import Any
 import attrs
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, default_collate
+
+from runner.data.stop_iteration import guarded_batches, read_samples, stop_iteration_as_error
 
 Order = Callable[[int], Sequence[Any]]
 
 
 def seed_from(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
+    """Hash the parts into a 32-bit seed that is the same in every process."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()
+    return int.from_bytes(digest)
 
 
 def seed_everything(seed: int) -> None:
+    """Seed the global generators of torch, numpy and Python."""
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
@@ -37,40 +42,47 @@ class Batches:
     """Batches from any iterable. It can start an epoch anew, but not enter one in the middle.
 
     Attributes:
-        finish: applied to each batch, for a data module's transfer hooks.
-        rank, ranks: this process's place among those that share the batches.
+        transform: applied to each batch, for a data module's transfer hooks.
+        epoch, first_batch: where the next pass begins. Epochs count from 1 and batches from 0.
+        rank, world_size: this process's place among those that share the batches.
     """
 
     source: Any
     seed: int
-    finish: Callable[[Any], Any] = _unchanged
+    transform: Callable[[Any], Any] = _unchanged
     batch_size: int | None = None
     epoch: int = 1
-    first: int = 0
+    first_batch: int = 0
     rank: int = 0
-    ranks: int = 1
+    world_size: int = 1
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that it starts from the position at its first batch, not its creation.
         seed_everything(seed_from(self.seed, "stream", self.epoch, self.rank))
-        yield from map(self.finish, itertools.islice(self.source, self.first, None))
+        for batch in itertools.islice(guarded_batches(self.source), self.first_batch, None):
+            yield self.transform(batch)
 
     @cached_property
     def count(self) -> int:
         """The batches in an epoch; for a source without a length that takes one pass."""
-        return sum(1 for _ in self.source)
+        return sum(1 for _ in guarded_batches(self.source))
 
     @property
     def dataset(self) -> Any:
         """Users' hooks read this from `trainer.train_dataloader`."""
-        return self.source.dataset if isinstance(self.source, DataLoader) else self.source
+        if isinstance(self.source, DataLoader):
+            return self.source.dataset
+        return self.source
 
     def head(self, count: int) -> "FirstBatches":
-        """The first batches of the first epoch, as often as they are asked for."""
-        return FirstBatches(attrs.evolve(self, epoch=1, first=0, rank=0, ranks=1), count)
+        """Return the first batches of the first epoch, the same on every pass."""
+        from_start = attrs.evolve(self, epoch=1, first_batch=0, rank=0, world_size=1)
+        return FirstBatches(from_start, count)
 
 
 class SizedBatches(Batches):
+    """Batches from an iterable that knows its length."""
+
     @cached_property
     def count(self) -> int:
         return len(self.source)
@@ -81,12 +93,15 @@ class SizedBatches(Batches):
 
 @attrs.frozen
 class FirstBatches:
+    """The first `count` batches, or the part of each that `pick` takes."""
+
     batches: Iterable[Any]
     count: int
     pick: Callable[[Any], Any] = _unchanged
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.pick, itertools.islice(self.batches, self.count))
+        for batch in itertools.islice(self.batches, self.count):
+            yield self.pick(batch)
 
 
 @attrs.define(kw_only=True, slots=False, eq=False)
@@ -104,88 +119,133 @@ class IndexedBatches(SizedBatches):
 
     @cached_property
     def count(self) -> int:
-        return len(self.order(self.seed)) // self.ranks
+        return len(self.order(self.seed)) // self.world_size
 
     def __iter__(self) -> Iterator[Any]:
-        order = self.order(seed_from(self.seed, "order", self.epoch))
-        positions = range(self.rank, len(order) // self.ranks * self.ranks, self.ranks)
-        keys = ((seed_from(self.seed, self.epoch, at), order[at]) for at in positions[self.first :])
+        requests = self._requests()
         maker = _BatchMaker(self.source, self.collate)
-        batches: Iterable[Any] = map(maker.__getitem__, keys)
+        batches: Iterable[Any]
         if self.workers:
             batches = DataLoader(
                 maker,
-                sampler=keys,
+                sampler=requests,
                 batch_size=None,
                 collate_fn=_unchanged,
                 num_workers=self.workers,
                 worker_init_fn=partial(_start_worker, self.worker_init),
                 pin_memory=torch.cuda.is_available(),
             )
-        yield from map(self.finish, batches)
+        else:
+            batches = (maker[request] for request in requests)
+        for batch in batches:
+            yield self.transform(batch)
+
+    def _requests(self) -> Iterator[tuple[int, Any]]:
+        """Draw the epoch's order. Return the seed and the indices of each batch that is left."""
+        order = self.order(seed_from(self.seed, "order", self.epoch))
+        # Every rank gets the same number of batches, so those of a last, short round are dropped.
+        usable = len(order) - len(order) % self.world_size
+        own_positions = range(self.rank, usable, self.world_size)
+        return (
+            (seed_from(self.seed, self.epoch, position), order[position])
+            for position in own_positions[self.first_batch :]
+        )
 
 
-def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:
+def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
     # Ctrl-C goes to the whole process group, and a dead worker would end the run before it saves.
     if hasattr(os, "setpgrp"):
         os.setpgrp()
-    if users_own:
-        users_own(worker)
+    if users_init is not None:
+        users_init(worker)
 
 
 @attrs.frozen
 class _BatchMaker(Dataset[Any]):
+    """Makes a whole batch from a seed and the indices of its samples."""
+
     samples: Any
     collate: Callable[[Any], Any]
 
-    def __getitem__(self, key: tuple[int, Any]) -> Any:
-        seed, indices = key
+    def __getitem__(self, request: tuple[int, Any]) -> Any:
+        seed, indices = request
         seed_everything(seed)
+        with stop_iteration_as_error(self.samples):
+            return self._read_batch(indices)
+
+    def _read_batch(self, indices: Any) -> Any:
         if isinstance(indices, torch.Tensor):
             if hasattr(self.samples, "fetch"):
                 return self.samples.fetch(indices)
             indices = indices.tolist()
-        if not isinstance(indices, list | tuple):
-            return self.collate(self.samples[indices])
-        if many := getattr(self.samples, "__getitems__", None):
-            return self.collate(many(indices))
-        return self.collate([self.samples[index] for index in indices])
+        if isinstance(indices, list | tuple):
+            return self.collate(read_samples(self.samples, indices))
+        # A DataLoader with batch_size=None takes each item for a batch.
+        return self.collate(self.samples[indices])
 
 
 def of_dataset(samples: Any, batch_size: int, workers: int, seed: int, *, shuffle: bool) -> Batches:
+    """Batch a map-style data set. With `shuffle`, a last batch of one sample is dropped."""
+
     def order(epoch_seed: int) -> Any:
         if not shuffle:
             return torch.arange(len(samples)).split(batch_size)
         generator = torch.Generator().manual_seed(epoch_seed)
         batches = torch.randperm(len(samples), generator=generator).split(batch_size)
         # Batch norm can't train on a single sample.
-        lonely = len(batches) > 1 and len(batches[-1]) == 1 < batch_size
-        return batches[:-1] if lonely else batches
+        if batch_size > 1 and len(batches) > 1 and len(batches[-1]) == 1:
+            return batches[:-1]
+        return batches
 
     return IndexedBatches(
         source=samples, order=order, batch_size=batch_size, workers=workers, seed=seed
     )
 
 
+def of_loader(
+    loader: Any, seed: int, transform: Callable[[Any], Any], batch_size: int | None = None
+) -> Batches:
+    """Wrap a user's loader. A DataLoader keeps its data set, sampler and collation."""
+    if _reads_by_index(loader):
+        return IndexedBatches(
+            source=loader.dataset,
+            order=_sampler_order(loader, batch_size),
+            batch_size=batch_size or loader.batch_size,
+            collate=loader.collate_fn,
+            workers=loader.num_workers,
+            worker_init=loader.worker_init_fn,
+            seed=seed,
+            transform=transform,
+        )
+
+    batches_class = SizedBatches if _has_length(loader) else Batches
+    own_batch_size = getattr(loader, "batch_size", None)
+    return batches_class(source=loader, seed=seed, transform=transform, batch_size=own_batch_size)
+
+
+def _reads_by_index(loader: Any) -> bool:
+    """Tell whether this is a DataLoader over a map-style data set, with no loop of its own."""
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+        return False
+    return not isinstance(loader.dataset, IterableDataset)
+
+
 def _has_length(loader: Any) -> bool:
     try:
-        return len(loader) >= 0
+        len(loader)
     except (TypeError, NotImplementedError):
         return False
+    return True
 
 
-def of_loader(
-    loader: Any, seed: int, finish: Callable[[Any], Any], batch_size: int | None = None
-) -> Batches:
-    """A user's loader. A DataLoader keeps its data set, sampler and collation."""
-    plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    if not plain or isinstance(loader.dataset, IterableDataset):
-        kind = SizedBatches if _has_length(loader) else Batches
-        size = getattr(loader, "batch_size", None)
-        return kind(source=loader, seed=seed, finish=finish, batch_size=size)
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+def _sampler_order(loader: Any, batch_size: int | None) -> Order:
+    """Return a function that seeds the loader's samplers, and draws an epoch from them."""
     if batch_size and loader.batch_size:
-        sampler = torch.utils.data.BatchSampler(loader.sampler, batch_size, loader.drop_last)
+        sampler: Any = BatchSampler(loader.sampler, batch_size, loader.drop_last)
+    elif loader.batch_sampler is not None:
+        sampler = loader.batch_sampler
+    else:
+        sampler = loader.sampler
 
     def order(epoch_seed: int) -> Sequence[Any]:
         seed_everything(epoch_seed)
@@ -196,13 +256,4 @@ def of_loader(
                 part.set_epoch(epoch_seed)
         return list(sampler)
 
-    return IndexedBatches(
-        source=loader.dataset,
-        order=order,
-        batch_size=batch_size or loader.batch_size,
-        collate=loader.collate_fn,
-        workers=loader.num_workers,
-        worker_init=loader.worker_init_fn,
-        seed=seed,
-        finish=finish,
-    )
+    return order

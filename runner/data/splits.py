@@ -1,7 +1,7 @@
-"""The three splits of a run, from a data source or from a LightningDataModule."""
+"""Load the three splits of a run, from a data source or from a LightningDataModule."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -29,8 +29,11 @@ class Loaders:
 
 
 def make_source(node: Node) -> DataSource | None:
-    """The configured data source; None if the data comes from a Lightning class."""
-    target: Any = locate(node, "data") if node.get("_target_", "") is not None else None
+    """Build the configured data source. Return None if the data comes from a Lightning class."""
+    comes_from_model = "_target_" in node and node["_target_"] is None
+    if comes_from_model:
+        return None
+    target = locate(node, "data")
     if DataSource not in getattr(target, "__mro__", ()):
         return None
     arguments = {key: value for key, value in node.items() if key != "_target_"}
@@ -39,29 +42,31 @@ def make_source(node: Node) -> DataSource | None:
 
 
 def of_source(source: DataSource, settings: Settings) -> Loaders:
+    """Read the source's files, and batch its splits."""
     splits = source.load()
 
-    def loader(samples: Any, *, shuffle: bool = False) -> Batches:
+    def batched(samples: Any, *, shuffle: bool = False) -> Batches:
         seed = settings.seed if shuffle else 0
         return batches.of_dataset(
             samples, source.batch_size, source.num_workers, seed, shuffle=shuffle
         )
 
-    return Loaders(
-        train=loader(splits.train, shuffle=not settings.trainer.get("overfit_batches")),
-        val=None if splits.val is None else loader(splits.val),
-        test=loader(splits.test),
-        info=splits.info,
-    )
+    train = batched(splits.train, shuffle=not settings.trainer.get("overfit_batches"))
+    val = None
+    if splits.val is not None:
+        val = batched(splits.val)
+    return Loaders(train=train, val=val, test=batched(splits.test), info=splits.info)
 
 
 def of_datamodule(settings: Settings, trainer: Any) -> Loaders:
-    """Its hooks see `trainer` until a real one takes over."""
+    """Build the data module and take its loaders. It sees `trainer` until a real one takes over."""
     node = dict(settings.data)
-    known = parameters(locate(node, "data"))
+    argument_names = parameters(locate(node, "data"))
+    takes_batch_size = argument_names is None or "batch_size" in argument_names
     batch_size = None
-    if known is not None and "batch_size" not in known and "batch_size" in node:
+    if "batch_size" in node and not takes_batch_size:
         batch_size = structure(node.pop("batch_size"), Positive, "data.batch_size")
+
     # The same seed for every run, so that a random split is the same split.
     batches.seed_everything(0)
     module = instantiate(node, "data")
@@ -72,60 +77,89 @@ def of_datamodule(settings: Settings, trainer: Any) -> Loaders:
 
 
 def of_hooks(owner: Any, settings: Settings, batch_size: int | None) -> Loaders:
-    """From Lightning's data hooks, which a data module or the LightningModule itself has."""
-    from lightning.pytorch import LightningDataModule
-    from lightning.pytorch.utilities.model_helpers import is_overridden
-
-    separate = isinstance(owner, LightningDataModule)
-
-    def finish(batch: Any) -> Any:
-        if not separate:
-            return batch
-        return owner.on_after_batch_transfer(owner.on_before_batch_transfer(batch, 0), 0)
-
-    def loader(split: str, stage: str) -> Batches | None:
-        if not is_overridden(f"{split}_dataloader", owner):
-            return None
-        if split != "val":
-            batches.seed_everything(0)
-            owner.setup(stage)
-        found = getattr(owner, f"{split}_dataloader")()
-        if isinstance(found, list | tuple) and found and split != "train":
-            if len(found) > 1:
-                log.warning("Of the %d %s loaders, the first is scored.", len(found), split)
-            found = found[0]
-        elif isinstance(found, list | tuple | Mapping) and found:
-            found = _Combined(found)
-        if found is None or (isinstance(found, list) and not found):
-            return None
-        return batches.of_loader(
-            found, settings.seed if split == "train" else 0, finish, batch_size
-        )
-
+    """Call Lightning's data hooks, which a data module or the LightningModule itself has."""
+    hooks = _DataHooks(owner, batch_size)
     try:
         owner.prepare_data()
-        if not is_overridden("train_dataloader", owner):
+        if hooks.has_loader("train"):
+            hooks.set_up("fit")
+        else:
             owner.setup("fit")
-        train, val, test = loader("train", "fit"), loader("val", "fit"), loader("test", "test")
+        train = hooks.batches("train", settings.seed)
+        val = hooks.batches("val", seed=0)
+        if hooks.has_loader("test"):
+            hooks.set_up("test")
+        test = hooks.batches("test", seed=0)
     except OSError as error:
         raise UserError(f"data: {type(owner).__name__} can't read its files: {error}") from error
+
     if test is None:
-        if val is None:
-            raise UserError(
-                f"data: {type(owner).__name__} has no test_dataloader and no val_dataloader, "
-                "so nothing could be scored. Add one."
-            )
         test = val
-    return Loaders(train=train, val=val, test=test, module=owner if separate else None)
+    if test is None:
+        raise UserError(
+            f"data: {type(owner).__name__} has no test_dataloader and no val_dataloader, "
+            "so nothing could be scored. Add one."
+        )
+    return Loaders(train=train, val=val, test=test, module=hooks.datamodule)
 
 
-@attrs.frozen
-class _Combined:
+class _DataHooks:
+    """The object that has the loaders. `datamodule` is None if that is the LightningModule."""
+
+    def __init__(self, owner: Any, batch_size: int | None) -> None:
+        from lightning.pytorch import LightningDataModule
+
+        self._owner = owner
+        self._batch_size = batch_size
+        self.datamodule = None
+        if isinstance(owner, LightningDataModule):
+            self.datamodule = owner
+
+    def has_loader(self, split: str) -> bool:
+        from lightning.pytorch.utilities.model_helpers import is_overridden
+
+        return is_overridden(f"{split}_dataloader", self._owner)
+
+    def set_up(self, stage: str) -> None:
+        """Call `setup` under a fixed seed, so that a random split is the same in every run."""
+        batches.seed_everything(0)
+        self._owner.setup(stage)
+
+    def batches(self, split: str, seed: int) -> Batches | None:
+        if not self.has_loader(split):
+            return None
+        loader = _single_loader(getattr(self._owner, f"{split}_dataloader")(), split)
+        if loader is None:
+            return None
+        return batches.of_loader(loader, seed, self._apply_transfer_hooks, self._batch_size)
+
+    def _apply_transfer_hooks(self, batch: Any) -> Any:
+        if self.datamodule is None:
+            return batch  # The Trainer calls a LightningModule's own.
+        batch = self.datamodule.on_before_batch_transfer(batch, 0)
+        return self.datamodule.on_after_batch_transfer(batch, 0)
+
+
+def _single_loader(loaders: Any, split: str) -> Any:
+    """Make one loader of what a hook returned; None if it returned none."""
+    if not isinstance(loaders, list | tuple | Mapping):
+        return loaders
+    if not loaders:
+        return None
+    if split == "train" or isinstance(loaders, Mapping):
+        return _CombinedLoaders(loaders)
+    if len(loaders) > 1:
+        log.warning("Of the %d %s loaders, the first is scored.", len(loaders), split)
+    return loaders[0]
+
+
+@attrs.frozen(slots=False)
+class _CombinedLoaders:
     """Several training loaders at once, as Lightning combines them."""
 
     loaders: Any
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Any]:
         from lightning.pytorch.utilities import CombinedLoader
 
         return (batch for batch, _, _ in CombinedLoader(self.loaders, "max_size_cycle"))

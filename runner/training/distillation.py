@@ -1,4 +1,4 @@
-"""Fine-tuning toward the float model's outputs (Hinton et al., 2015)."""
+"""Fine-tune toward the float model's outputs (Hinton et al., 2015)."""
 
 import functools
 from collections.abc import Callable
@@ -13,43 +13,63 @@ from runner.workload.lightning.hooks import replaced
 from runner.workload.logits import OutputFormat
 
 
-def distilled(
+def with_distillation(
     step: Callable[..., Any],
     student: nn.Module,
     teacher: nn.Module,
-    inputs: Callable[[Any], Inputs],
-    form: OutputFormat,
+    inputs_of: Callable[[Any], Inputs],
+    output_format: OutputFormat,
     *,
     weight: float,
     temperature: float,
 ) -> Callable[..., Any]:
-    """Wrap a training step, so that `weight` of its loss is the distance to the teacher."""
+    """Wrap a training step, so that `weight` of its loss is the distance to the teacher.
+
+    This freezes the teacher and puts it in eval mode.
+    """
     teacher.eval().requires_grad_(False)
     forward = student.forward
 
     @functools.wraps(step)
     def training_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
-        calls: list[tuple[Any, ...]] = []
-        with student.register_forward_hook(lambda _, *seen: calls.append(seen), with_kwargs=True):
+        student_calls: list[tuple[Any, Any, Any]] = []
+
+        def record(_: nn.Module, call_args: Any, call_kwargs: Any, outputs: Any) -> None:
+            student_calls.append((call_args, call_kwargs, outputs))
+
+        with student.register_forward_hook(record, with_kwargs=True):
             result = step(batch, *args, **kwargs)
-            if not calls:
+            if not student_calls:
+                # The step calls the layers itself, so the outputs take a pass of their own.
                 with replaced(student, "forward", forward):
-                    call(student, inputs(batch))
-        call_args, call_kwargs, outputs = calls[0]
-        ours = main_output(outputs)
+                    call(student, inputs_of(batch))
+
+        call_args, call_kwargs, outputs = student_calls[0]
+        student_outputs = main_output(outputs)
         with torch.no_grad():
-            theirs = main_output(teacher.to(ours.device)(*call_args, **call_kwargs))
-        result = dict(result) if isinstance(result, dict) else {"loss": result}
-        gap = _gap(ours.float(), theirs.float(), form, temperature)
-        return {**result, "loss": (1 - weight) * result["loss"] + weight * gap}
+            teacher.to(student_outputs.device)
+            teacher_outputs = main_output(teacher(*call_args, **call_kwargs))
+
+        if not isinstance(result, dict):
+            result = {"loss": result}
+        distance = _distance(
+            student_outputs.float(), teacher_outputs.float(), output_format, temperature
+        )
+        loss = (1 - weight) * result["loss"] + weight * distance
+        return {**result, "loss": loss}
 
     return training_step
 
 
-def _gap(ours: Tensor, theirs: Tensor, form: OutputFormat, temperature: float) -> Tensor:
-    if form.kind == "values" or ours.ndim == 1 or ours.shape[form.axis] == 1:
-        return F.mse_loss(ours, theirs)
-    axis = form.axis
-    ours, theirs = (F.log_softmax(x / temperature, axis) for x in (ours, theirs))
-    divergence = F.kl_div(ours, theirs, reduction="none", log_target=True)
+def _distance(
+    student: Tensor, teacher: Tensor, output_format: OutputFormat, temperature: float
+) -> Tensor:
+    """Return the KL divergence between class distributions, else the mean squared error."""
+    axis = output_format.axis
+    if output_format.kind == "values" or student.ndim == 1 or student.shape[axis] == 1:
+        return F.mse_loss(student, teacher)
+
+    student_log_probs = F.log_softmax(student / temperature, axis)
+    teacher_log_probs = F.log_softmax(teacher / temperature, axis)
+    divergence = F.kl_div(student_log_probs, teacher_log_probs, reduction="none", log_target=True)
     return divergence.sum(axis).mean() * temperature**2

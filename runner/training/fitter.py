@@ -8,8 +8,8 @@ from runner.config.settings import Node, Settings
 from runner.errors import UserError
 from runner.runs.checkpoints import files
 from runner.runs.checkpoints.decision import CheckpointInfo
-from runner.training import distributed
-from runner.training import fit as fitting
+from runner.training import distributed, fit_process
+from runner.training.fit import Fit
 from runner.training.scoring import Score
 from runner.training.trainers import Trainers
 from runner.workload.workload import Workload
@@ -26,15 +26,21 @@ class Fitter:
     trainer_objects: Node
     score: Score
 
-    def run_fit(self, fit: fitting.Fit) -> CheckpointInfo:
+    def run_fit(self, fit: Fit) -> CheckpointInfo:
         """Train to the end of `fit`, and return its last checkpoint."""
         nodes, devices = self.trainers.processes()
         if nodes * devices > 1 or self.trainers.wants_ddp():
-            distributed.launch(
-                self.settings, self.directory, self.trainer_objects, fit, nodes, devices
+            job = distributed.DistributedFit(
+                settings=self.settings,
+                directory=self.directory,
+                trainer_objects=self.trainer_objects,
+                fit=fit,
+                nodes=nodes,
+                devices=devices,
             )
+            distributed.launch(job)
         else:
-            fitting.run(self.settings, self.workload, self.trainers, fit)
+            fit_process.run_fit(self.settings, self.workload, self.trainers, fit)
 
         written = [saved for saved in files.scan(fit.folder) if saved.epoch <= fit.last_epoch]
         newest = max(written, key=lambda saved: saved.next, default=None)

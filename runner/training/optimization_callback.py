@@ -1,4 +1,4 @@
-"""Driving a compression recipe from a Trainer."""
+"""Drive a compression recipe from a Trainer."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,9 +19,11 @@ from runner.compression.recipe.plan import make_plan
 from runner.compression.tensor.calls import Inputs
 from runner.errors import UserError
 from runner.workload.lightning.forward_discovery import find_route
-from runner.workload.lightning.hooks import layers_kept, replaced
+from runner.workload.lightning.hooks import keep_layers, replaced
 
 _CALIBRATION_BATCHES = 16
+_SHARDING_STRATEGIES = (FSDPStrategy, DeepSpeedStrategy, ModelParallelStrategy)
+_WEIGHT_AVERAGING = (WeightAveraging, StochasticWeightAveraging)
 
 
 class RecipeSteps(Callback):
@@ -53,40 +55,28 @@ class OptimizationCallback(Callback):
         config: OptimizationConfig | Mapping[str, Any],
         calibration: Iterable[Inputs] | None = None,
     ) -> None:
-        self.config = (
-            config
-            if isinstance(config, OptimizationConfig)
-            else OptimizationConfig.from_dict(config)
-        )
-        self._trains = bool(self.config.finetune.epochs or self.config.finetune.from_start)
+        if not isinstance(config, OptimizationConfig):
+            config = OptimizationConfig.from_dict(config)
+        # Users pickle this callback, so its attributes keep their names.
+        self.config = config
+        self._trains = bool(config.finetune.epochs or config.finetune.from_start)
         self._calibration = calibration
         self._planned = False
         self._hooks: ExitStack | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
-            raise UserError("Sharded weights can't be compressed. Use one device or DDP.")
-        averaging = (WeightAveraging, StochasticWeightAveraging)
-        if self._trains and any(isinstance(c, averaging) for c in trainer.callbacks):  # type: ignore[attr-defined]
-            raise UserError("Masks and codes can't be averaged. Remove the weight averaging.")
+        self._check_trainer(trainer, stage)
         self._hooks = ExitStack()
-        if self._planned:
-            self._hooks.enter_context(layers_kept(pl_module))
-            if self._trains:
-                hook = partial(self._reattach, pl_module, pl_module.on_load_checkpoint)
-                self._hooks.enter_context(replaced(pl_module, "on_load_checkpoint", hook))
+        if not self._planned:
+            # The layers exist after this hook, and a checkpoint is loaded only later.
+            configure_model = self._configure_and_plan(pl_module)
+            self._hooks.enter_context(replaced(pl_module, "configure_model", configure_model))
             return
-        build = pl_module.configure_model
 
-        def configure_model() -> None:
-            build()
-            plan = make_plan(pl_module, self.config, has_calibration=True)
-            if self._trains:
-                attach(pl_module, plan)
-            self._planned = True
-
-        # The layers exist after this hook, and a checkpoint is loaded only later.
-        self._hooks.enter_context(replaced(pl_module, "configure_model", configure_model))
+        self._hooks.enter_context(keep_layers(pl_module))
+        if self._trains:
+            on_load = partial(self._reattach, pl_module, pl_module.on_load_checkpoint)
+            self._hooks.enter_context(replaced(pl_module, "on_load_checkpoint", on_load))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._unhook()
@@ -115,8 +105,37 @@ class OptimizationCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, error: Any) -> None:
         self._unhook()
 
+    def _check_trainer(self, trainer: Any, stage: str) -> None:
+        if isinstance(trainer.strategy, _SHARDING_STRATEGIES):
+            raise UserError("Sharded weights can't be compressed. Use one device or DDP.")
+        if not self._trains:
+            return
+        if any(isinstance(callback, _WEIGHT_AVERAGING) for callback in trainer.callbacks):
+            raise UserError("Masks and codes can't be averaged. Remove the weight averaging.")
+        if stage == "fit" and trainer.max_epochs == -1 and trainer.max_steps == -1:
+            raise UserError(
+                "max_epochs=-1: fine-tuning spreads the recipe's schedule over the whole fit, so "
+                "it needs the fit's length. Give the Trainer max_epochs or max_steps."
+            )
+
+    def _configure_and_plan(self, module: LightningModule) -> Callable[[], None]:
+        """Return a `configure_model` that also checks the recipe, and attaches it if it trains."""
+        build_layers = module.configure_model
+
+        def configure_model() -> None:
+            build_layers()
+            plan = make_plan(module, self.config, has_calibration=True)
+            if self._trains:
+                attach(module, plan)
+            self._planned = True
+
+        return configure_model
+
     def _reattach(self, module: LightningModule, hook: Callable[[Any], None], content: Any) -> None:
-        """A checkpoint from the fit holds trainable stacks, which its end has frozen since."""
+        """Make the weights trainable again while a checkpoint loads.
+
+        A checkpoint from the fit holds trainable stacks, which the fit's end has frozen since.
+        """
         detach(module)
         attach(module, make_plan(module, self.config, has_calibration=True))
         hook(content)
@@ -124,27 +143,34 @@ class OptimizationCallback(Callback):
         self._hooks.callback(finalize, module)
 
     def _unhook(self) -> None:
-        if self._hooks:
+        if self._hooks is not None:
             self._hooks.close()
         self._hooks = None
 
     @contextmanager
     def _inputs(self, trainer: Trainer, module: LightningModule) -> Iterator[Iterable[Inputs]]:
-        """The calibration inputs, while the module has a `forward` that takes them."""
+        """Yield the calibration inputs, while the module has a `forward` that takes them."""
         if self._calibration is not None:
             yield self._calibration
             return
-        first = itertools.islice(trainer.train_dataloader or (), _CALIBRATION_BATCHES)
-        # Under DDP each process sees other batches, but all must arrive at the same weights.
-        batches = [
-            module.transfer_batch_to_device(batch, module.device, 0)
-            for batch in trainer.strategy.broadcast(list(first))
-        ]
-        modes = {part: part.training for part in module.modules()}
+
+        batches = _first_training_batches(trainer, module)
+        was_training = {part: part.training for part in module.modules()}
+        first_element = itemgetter(0)
         with torch.random.fork_rng():
-            feed = find_route(module.eval(), batches[0], itemgetter(0))
-        inputs = [feed.inputs(module, batch, itemgetter(0)) for batch in batches]
-        for part, mode in modes.items():
-            part.training = mode
-        with replaced(module, "forward", feed.stand_in(module) or module.forward):
+            route = find_route(module.eval(), batches[0], first_element)
+        inputs = [route.inputs(module, batch, first_element) for batch in batches]
+        for part, training in was_training.items():
+            part.training = training
+
+        forward = route.forward_override(module) or module.forward
+        with replaced(module, "forward", forward):
             yield inputs
+
+
+def _first_training_batches(trainer: Trainer, module: LightningModule) -> list[Any]:
+    loader = trainer.train_dataloader or ()
+    own_batches = list(itertools.islice(loader, _CALIBRATION_BATCHES))
+    # Under DDP each process sees other batches, but all must arrive at the same weights.
+    batches = trainer.strategy.broadcast(own_batches)
+    return [module.transfer_batch_to_device(batch, module.device, 0) for batch in batches]

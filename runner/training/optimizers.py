@@ -1,4 +1,4 @@
-"""The optimizer and schedule that the config names."""
+"""Build the optimizer and schedule that the config names, and restore their state."""
 
 import warnings
 from collections.abc import Iterable
@@ -15,7 +15,8 @@ from runner.config.settings import ENDLESS, Node
 from runner.config.targets import instantiate
 from runner.errors import UserError
 
-_LENGTHS = ("total_steps", "T_max", "total_iters")
+# The names under which schedulers take the length of the training.
+_LENGTH_KEYS = ("total_steps", "T_max", "total_iters")
 
 
 class DropDenormals(Callback):
@@ -27,57 +28,74 @@ class DropDenormals(Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        if trainer.global_step % 100 == 99:
-            for moment in tensors(list(optimizer.state.values())):
-                if moment.dtype == torch.float32 and moment.is_cpu and not moment.is_sparse:
-                    moment.masked_fill_(moment.abs() < 1e-30, 0)
+        if trainer.global_step % 100 != 99:
+            return
+        for moment in tensors(list(optimizer.state.values())):
+            if moment.dtype == torch.float32 and moment.is_cpu and not moment.is_sparse:
+                moment.masked_fill_(moment.abs() < 1e-30, 0)
 
 
 def configure(
     parameters: Iterable[nn.Parameter], optimizer: Node, scheduler: Node, total_steps: int
 ) -> dict[str, Any]:
-    """What `configure_optimizers` returns.
-
-    A scheduler steps after each optimizer step if it takes its length from us, else after each
-    epoch; its `interval` key can say otherwise.
-    """
+    """Build what `configure_optimizers` returns, from the two config nodes."""
     built = instantiate(optimizer, "optimizer", list(parameters))
     if not scheduler.get("_target_"):
         return {"optimizer": built}
+    return {"optimizer": built, "lr_scheduler": _scheduler_config(scheduler, built, total_steps)}
+
+
+def _scheduler_config(scheduler: Node, optimizer: Optimizer, total_steps: int) -> dict[str, Any]:
+    """Build the scheduler, and tell Lightning when to step it.
+
+    It steps after each optimizer step if it takes its length from us, else after each epoch; its
+    `interval` key can say otherwise.
+    """
     node = dict(scheduler)
-    by_step = any(node.get(key, 0) is None for key in _LENGTHS)
-    if by_step and total_steps >= ENDLESS:
+    needs_length = any(key in node and node[key] is None for key in _LENGTH_KEYS)
+    if needs_length and total_steps >= ENDLESS:
         raise UserError(
             "scheduler: it needs the length of the training. Set trainer.max_epochs or "
             "trainer.max_steps, or choose scheduler=plateau or scheduler=none."
         )
-    config = {"interval": node.pop("interval", "step" if by_step else "epoch")}
+
+    usual_interval = "step" if needs_length else "epoch"
+    config = {"interval": node.pop("interval", usual_interval)}
     if "monitor" in node:
-        config |= {"monitor": node.pop("monitor"), "strict": False}
-    lengths = dict.fromkeys(_LENGTHS, max(total_steps, 1))
-    config["scheduler"] = instantiate(
-        node, "scheduler", built, max_lr=built.defaults["lr"], **lengths
-    )
-    return {"optimizer": built, "lr_scheduler": config}
+        config["monitor"] = node.pop("monitor")
+        config["strict"] = False
+    lengths = dict.fromkeys(_LENGTH_KEYS, max(total_steps, 1))
+    max_lr = optimizer.defaults["lr"]
+    config["scheduler"] = instantiate(node, "scheduler", optimizer, max_lr=max_lr, **lengths)
+    return config
 
 
 def restore(
     optimizers: list[Optimizer], schedulers: list[Any], content: dict[str, Any], *, replay: bool
 ) -> None:
     """Load saved state. With `replay`, new schedules are stepped to where the old ones stood."""
-    old_schedules = content.get("lr_schedulers", [])
-    if len(content["optimizer_states"]) != len(optimizers):
+    scheduler_states = content.get("lr_schedulers", [])
+    optimizer_states = content["optimizer_states"]
+    if len(optimizer_states) != len(optimizers):
         raise ValueError("it has another number of optimizers")
-    replayed = []
-    for scheduler, state in zip(schedulers, old_schedules, strict=False):
+
+    on_new_schedule = []
+    for scheduler, state in zip(schedulers, scheduler_states, strict=False):
         if replay and not isinstance(scheduler, ReduceLROnPlateau):
-            replayed.append(scheduler.optimizer)
-            with warnings.catch_warnings(action="ignore"):
-                while scheduler.last_epoch < state["last_epoch"]:
-                    scheduler.step()
+            _step_to(scheduler, state["last_epoch"])
+            on_new_schedule.append(scheduler.optimizer)
         else:
             scheduler.load_state_dict(state)
-    for optimizer, state in zip(optimizers, content["optimizer_states"], strict=True):
-        if any(optimizer is other for other in replayed):
+
+    for optimizer, state in zip(optimizers, optimizer_states, strict=True):
+        if optimizer in on_new_schedule:
+            # Keep the rates that the new schedule has just set.
             state = {**state, "param_groups": optimizer.state_dict()["param_groups"]}
         optimizer.load_state_dict(state)
+
+
+def _step_to(scheduler: Any, count: int) -> None:
+    # torch warns of a scheduler that steps before its optimizer has.
+    with warnings.catch_warnings(action="ignore"):
+        while scheduler.last_epoch < count:
+            scheduler.step()

@@ -1,4 +1,4 @@
-"""Which number judges a model, and measuring it on a split."""
+"""Find the metric that judges a model, and measure it on a split."""
 
 import math
 import re
@@ -12,14 +12,17 @@ from torch import nn
 
 from runner.data.batches import Batches, FirstBatches
 from runner.errors import UserError, suggest
-from runner.training.supervised import SCORES, Supervised
-from runner.workload.lightning.hooks import in_trainer, join
+from runner.training.supervised import BUILT_IN_SCORES, Supervised
+from runner.workload.lightning.hooks import connect_datamodule, in_trainer
 from runner.workload.lightning.quiet import probe_trainer
 from runner.workload.workload import Workload
 
-_HIGHER = re.compile(r"acc|f1|auc|auroc|r2|iou|dice|precision|recall|psnr|ssim|bleu", re.I)
-_LOWER = re.compile(r"loss|err|mse|mae|nll|perplexity|ppl", re.I)
-_SPLIT = re.compile(r"^(val|valid|validation|test)[_/]")
+_HIGHER_IS_BETTER = re.compile(
+    r"acc|f1|auc|auroc|r2|iou|dice|precision|recall|psnr|ssim|bleu", re.I
+)
+_LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|nll|perplexity|ppl", re.I)
+_SPLIT_PREFIX = re.compile(r"^(val|valid|validation|test)[_/]")
+_STEP_OF_LOOP = {"validate": "validation_step", "test": "test_step"}
 
 
 @attrs.frozen
@@ -37,12 +40,18 @@ class Score:
     monitors: tuple[str, ...] = ()
 
     def pick(self, metrics: dict[str, Any]) -> float | None:
-        values = [value for key, value in metrics.items() if _names(key, self.name)]
-        return float(values[0]) if values else None
+        """Return this metric's value among all that were logged; None if it is not there."""
+        for key, value in metrics.items():
+            is_from_training = key.startswith("train")
+            if not is_from_training and _without_split(key) == self.name:
+                return float(value)
+        return None
 
     def signed(self, value: float) -> float:
-        """The value, turned so that higher is better."""
-        return value if self.mode == "max" else -value
+        """Turn the value so that higher is better."""
+        if self.mode == "max":
+            return value
+        return -value
 
     def drop(self, before: float, after: float | None) -> float:
         """Return how much worse `after` is, without the last digits that subtraction leaves."""
@@ -51,12 +60,11 @@ class Score:
         return float(f"{self.signed(before) - self.signed(after):.12g}")
 
 
-def _names(key: str, name: str) -> bool:
-    return bool(_SPLIT.match(key) or not key.startswith("train")) and _SPLIT.sub("", key) == name
-
-
 def as_lightning(model: nn.Module, workload: Workload) -> LightningModule:
-    return model if isinstance(model, LightningModule) else Supervised(model, workload)
+    """Wrap a plain module in our own steps. A LightningModule stays as it is."""
+    if isinstance(model, LightningModule):
+        return model
+    return Supervised(model, workload)
 
 
 def evaluate(
@@ -66,45 +74,84 @@ def evaluate(
     loop: str,
     datamodule: Any,
 ) -> dict[str, float]:
-    join(trainer, datamodule)
+    """Run the Trainer's `loop`, "validate" or "test", and return what the module logs."""
+    connect_datamodule(trainer, datamodule)
     with in_trainer(module):
         results = getattr(trainer, loop)(module, dataloaders=batches, verbose=False)
-    return dict(results[0]) if results else {}
+    if not results:
+        return {}
+    return dict(results[0])
 
 
 def find_score(model: nn.Module, workload: Workload) -> Score:
     """Read `objective`, and prove on one batch that the model gives that score."""
-    objective, module = workload.objective, as_lightning(model, workload)
-    wanted = objective.score and _SPLIT.sub("", objective.score)
-    steps = {"validate": "validation_step", "test": "test_step"}
-    found = {
-        loop: list(_probe(module, workload, loop))
-        for loop, step in steps.items()
-        if is_overridden(step, module)
-    }
-    logged: dict[str, str | None] = {}
-    for loop, names in found.items():
-        for name in dict.fromkeys(_SPLIT.sub("", name) for name in names):
-            logged[name] = None if name in logged else loop
-    if isinstance(module, Supervised):
-        own = SCORES[workload.data.info.kind][0]
-        wanted = wanted or next(iter(objective.metrics), own if own in logged else "loss")
-    elif not wanted:
-        likely = list(filter(_HIGHER.search, logged)) or list(filter(_LOWER.search, logged))
-        wanted = likely[0] if len(likely) == 1 else None
-    if not logged:
+    objective = workload.objective
+    module = as_lightning(model, workload)
+    keys_by_loop = {}
+    for loop, step in _STEP_OF_LOOP.items():
+        if is_overridden(step, module):
+            keys_by_loop[loop] = list(_evaluate_one_batch(module, workload, loop))
+
+    loop_by_name = _loop_by_name(keys_by_loop)
+    if not loop_by_name:
         raise UserError(
             f"model: {type(model).__name__} logs nothing in a validation_step or test_step, so it "
             'can\'t be scored. Call self.log("val_loss", loss) in one.'
         )
-    if wanted is None or wanted not in logged:
-        problem = f'"{objective.score}" is not logged' if wanted else "name the metric that counts"
-        raise UserError(f"objective.score: {problem}.{suggest(wanted or '', logged)}")
-    mode = objective.mode or _direction(wanted, module)
-    return Score(wanted, mode, logged[wanted], tuple(found.get("validate", ())))
+
+    name = _choose_name(module, workload, list(loop_by_name))
+    if name is None:
+        raise UserError(f"objective.score: name the metric that counts.{suggest('', loop_by_name)}")
+    if name not in loop_by_name:
+        raise UserError(
+            f'objective.score: "{objective.score}" is not logged.{suggest(name, loop_by_name)}'
+        )
+    mode = objective.mode or _direction(name, module)
+    monitors = tuple(keys_by_loop.get("validate", ()))
+    return Score(name, mode, loop_by_name[name], monitors)
 
 
-def _probe(module: LightningModule, workload: Workload, loop: str) -> dict[str, float]:
+def _without_split(key: str) -> str:
+    return _SPLIT_PREFIX.sub("", key)
+
+
+def _loop_by_name(keys_by_loop: dict[str, list[str]]) -> dict[str, str | None]:
+    """Map each metric's name to the one loop that logs it, or to None if both do."""
+    loop_by_name: dict[str, str | None] = {}
+    for loop, keys in keys_by_loop.items():
+        names = dict.fromkeys(_without_split(key) for key in keys)
+        for name in names:
+            if name in loop_by_name:
+                loop_by_name[name] = None
+            else:
+                loop_by_name[name] = loop
+    return loop_by_name
+
+
+def _choose_name(module: LightningModule, workload: Workload, logged: list[str]) -> str | None:
+    """Take the configured score, else the one that is plainly meant. None if there is doubt."""
+    objective = workload.objective
+    configured = _without_split(objective.score or "")
+    if configured:
+        return configured
+
+    if isinstance(module, Supervised):
+        if objective.metrics:
+            return next(iter(objective.metrics))
+        built_in = BUILT_IN_SCORES[workload.data.info.kind]
+        if built_in in logged:
+            return built_in
+        return "loss"
+
+    candidates = [name for name in logged if _HIGHER_IS_BETTER.search(name)]
+    if not candidates:
+        candidates = [name for name in logged if _LOWER_IS_BETTER.search(name)]
+    if len(candidates) == 1:
+        return candidates[0]
+    return None
+
+
+def _evaluate_one_batch(module: LightningModule, workload: Workload, loop: str) -> dict[str, float]:
     batch = FirstBatches([workload.data.first_batch], 1)
     try:
         with torch.random.fork_rng(devices=[]):
@@ -119,10 +166,16 @@ def _probe(module: LightningModule, workload: Workload, loop: str) -> dict[str, 
 
 
 def _direction(name: str, module: LightningModule) -> Literal["max", "min"]:
-    metrics: Any = module.metrics if isinstance(module, Supervised) else {}
-    higher = getattr(metrics[name], "higher_is_better", None) if name in metrics else None
-    if higher is None and bool(_HIGHER.search(name)) != bool(_LOWER.search(name)):
-        higher = bool(_HIGHER.search(name))
-    if higher is None:
-        raise UserError(f'objective.mode: is a higher "{name}" better? Set it to max or min.')
-    return "max" if higher else "min"
+    """Ask the torchmetric which way is better, else go by the metric's name."""
+    if isinstance(module, Supervised) and name in module.metrics:
+        higher_is_better = getattr(module.metrics[name], "higher_is_better", None)
+        if higher_is_better is not None:
+            return "max" if higher_is_better else "min"
+
+    sounds_higher = _HIGHER_IS_BETTER.search(name)
+    sounds_lower = _LOWER_IS_BETTER.search(name)
+    if sounds_higher and not sounds_lower:
+        return "max"
+    if sounds_lower and not sounds_higher:
+        return "min"
+    raise UserError(f'objective.mode: is a higher "{name}" better? Set it to max or min.')

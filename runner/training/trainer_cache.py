@@ -1,4 +1,4 @@
-"""Trainer arguments, held until a Trainer is needed."""
+"""Hold Trainer arguments until a Trainer is needed."""
 
 import inspect
 import logging
@@ -23,7 +23,7 @@ class TrainerArgumentsCache:
 
     @property
     def args(self) -> dict[str, Any]:
-        """A copy, because Lightning appends to the lists that it is given."""
+        """Return a copy, because Lightning appends to the lists that it is given."""
         return {key: _copy(value) for key, value in self._args.items()}
 
     def update(self, **args: Any) -> None:
@@ -41,7 +41,7 @@ class TrainerArgumentsCache:
             self.is_trainer_args_identical = False
 
     def changes(self, **args: Any) -> list[str]:
-        """The names of those `args` that `update` would change."""
+        """List the names of those `args` that `update` would change."""
         self._check(args)
         return [
             key
@@ -50,11 +50,12 @@ class TrainerArgumentsCache:
         ]
 
     def requires_update(self, **args: Any) -> bool:
-        """Whether a Trainer for these arguments has yet to be built."""
+        """Tell whether a Trainer for these arguments has yet to be built."""
         return bool(self.changes(**args)) or not self.is_trainer_args_identical
 
     @staticmethod
     def get_trainer_constructor_args() -> set[str]:
+        """Return the names of a Trainer's arguments. This imports Lightning."""
         from lightning.pytorch import Trainer
 
         return set(inspect.signature(Trainer.__init__).parameters) - {"self"}
@@ -69,13 +70,16 @@ class TrainerArgumentsCache:
 
 
 def _copy(value: Any) -> Any:
+    """Copy nested lists and dicts, but not the objects in them."""
     if isinstance(value, list):
         return [_copy(item) for item in value]
-    return {key: _copy(item) for key, item in value.items()} if isinstance(value, dict) else value
+    if isinstance(value, dict):
+        return {key: _copy(item) for key, item in value.items()}
+    return value
 
 
 def _same(old: Any, new: Any) -> bool:
-    """Equal in type too: `limit_train_batches=1` is one batch, and `1.0` is all of them."""
+    """Compare types too: `limit_train_batches=1` is one batch, and `1.0` is all of them."""
     if isinstance(old, list | tuple) and isinstance(new, list | tuple):
         return len(old) == len(new) and all(map(_same, old, new))
     return type(old) is type(new) and bool(old == new)

@@ -42,7 +42,7 @@ class BatchLayout:
     @property
     def runs_whole_step(self) -> bool:
         """Whether the model can only be called through its step, which also computes its loss."""
-        return self.route is not None and self.route.route == "step"
+        return self.route is not None and self.route.kind == "step"
 
     def require_forward(self, purpose: str) -> None:
         if self.runs_whole_step:

@@ -59,7 +59,7 @@ class ModelFactory:
             self._layout.learn_route(model, self._data.first_batch)
             model = self._instantiate(overrides or {})
         if self._layout.route is not None:
-            forward = self._layout.route.stand_in(model)
+            forward = self._layout.route.forward_override(model)
             if forward is not None:
                 model.forward = forward
 

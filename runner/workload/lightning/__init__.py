@@ -1,1 +1,1 @@
-"""Running a user's LightningModule unchanged. Importing these modules imports Lightning."""
+"""Run a user's LightningModule unchanged. Importing these modules imports Lightning."""

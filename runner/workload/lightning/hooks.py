@@ -1,4 +1,4 @@
-"""Running a user's LightningModule unchanged."""
+"""Adapt a user's LightningModule to our Trainers, by replacing its hooks for a while."""
 
 import functools
 import inspect
@@ -37,7 +37,7 @@ class ForwardOverride:
         return self.function(*args, **kwargs)
 
 
-def join(trainer: Any, datamodule: Any) -> None:
+def connect_datamodule(trainer: Any, datamodule: Any) -> None:
     """Let the two see each other, though the Trainer gets its batches from our loaders."""
     trainer.datamodule = datamodule
     if datamodule is not None:
@@ -46,56 +46,73 @@ def join(trainer: Any, datamodule: Any) -> None:
 
 def build_layers(model: Any, datamodule: Any) -> None:
     """Run the hooks that may create layers, so that weights and rules can find them."""
-    if is_overridden("setup", model) or is_overridden("configure_model", model):
-        with isolate_lightning():
-            model.trainer = probe_trainer()
-            model.trainer.datamodule = datamodule
-            if is_overridden("prepare_data", model):
-                model.prepare_data()
-            model.setup("fit")
-            model.configure_model()
-            model.trainer = None
+    if not is_overridden("setup", model) and not is_overridden("configure_model", model):
+        return
+    with isolate_lightning():
+        model.trainer = probe_trainer()
+        model.trainer.datamodule = datamodule
+        if is_overridden("prepare_data", model):
+            model.prepare_data()
+        model.setup("fit")
+        model.configure_model()
+        model.trainer = None
 
 
 @contextmanager
-def layers_kept(model: LightningModule) -> Iterator[None]:
-    """A Trainer calls `setup` and `configure_model` again, which would discard trained layers."""
-
-    def keeping(hook: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(hook)
-        def kept(*args: Any, **kwargs: Any) -> None:
-            tables: list[tuple[Any, Any]] = [
-                (table, dict(table))
-                for module in model.modules()
-                for table in (module._modules, module._parameters, module._buffers)
-            ]
-            hook(*args, **kwargs)
-            for table, before in tables:
-                if before:
-                    table.clear()
-                    table.update(before)
-
-        return kept
-
+def keep_layers(model: LightningModule) -> Iterator[None]:
+    """Keep the trained layers when a Trainer calls `setup` and `configure_model` again."""
     with ExitStack() as stack:
         for name in ("setup", "configure_model"):
-            stack.enter_context(replaced(model, name, keeping(getattr(model, name))))
+            hook = _with_layers_restored(model, getattr(model, name))
+            stack.enter_context(replaced(model, name, hook))
         yield
 
 
 @contextmanager
 def in_trainer(model: LightningModule) -> Iterator[None]:
-    """The module as its author wrote it, but for one loader a split, and with its layers kept."""
+    """Prepare the module for one of our Trainers, for the length of the block.
 
-    def for_first_loader(step: Any) -> Any:
-        return MethodType(lambda _, batch, batch_idx: step(batch, batch_idx, 0), model)
-
-    with layers_kept(model), ExitStack() as stack:
+    It keeps its layers, has its own `forward` back, and needs no `dataloader_idx`: a split has
+    one loader, and Lightning then passes none.
+    """
+    with keep_layers(model), ExitStack() as stack:
         if isinstance(model.__dict__.get("forward"), ForwardOverride):
-            stack.enter_context(replaced(model, "forward", MethodType(type(model).forward, model)))
+            own_forward = MethodType(type(model).forward, model)
+            stack.enter_context(replaced(model, "forward", own_forward))
         for name in ("validation_step", "test_step"):
             step = getattr(model, name)
-            index = inspect.signature(step).parameters.get("dataloader_idx")
-            if index and index.default is index.empty:
-                stack.enter_context(replaced(model, name, for_first_loader(step)))
+            if _requires_loader_index(step):
+                stack.enter_context(replaced(model, name, _for_first_loader(model, step)))
         yield
+
+
+def _with_layers_restored(model: LightningModule, hook: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a hook, so that the submodules, parameters and buffers that it replaces come back."""
+
+    @functools.wraps(hook)
+    def restoring_hook(*args: Any, **kwargs: Any) -> None:
+        registries: list[Any] = []
+        for module in model.modules():
+            registries += [module._modules, module._parameters, module._buffers]
+        snapshots = [dict(registry) for registry in registries]
+
+        hook(*args, **kwargs)
+
+        for registry, snapshot in zip(registries, snapshots, strict=True):
+            if snapshot:
+                registry.clear()
+                registry.update(snapshot)
+
+    return restoring_hook
+
+
+def _requires_loader_index(step: Callable[..., Any]) -> bool:
+    parameter = inspect.signature(step).parameters.get("dataloader_idx")
+    return parameter is not None and parameter.default is parameter.empty
+
+
+def _for_first_loader(model: LightningModule, step: Callable[..., Any]) -> MethodType:
+    def step_without_index(_: LightningModule, batch: Any, batch_idx: int) -> Any:
+        return step(batch, batch_idx, 0)
+
+    return MethodType(step_without_index, model)

@@ -19,10 +19,24 @@ TRAINER_DEFAULTS: dict[str, Any] = {
     # Our loaders split the batches among the processes themselves.
     "use_distributed_sampler": False,
 }
+# Patterns of Lightning's warnings about things that the runner has chosen or seen to.
+_NEEDLESS_ADVICE = (
+    ".*is smaller than the logging interval",
+    ".*LeafSpec",
+    ".*`IterableDataset` has `__len__` defined",
+    ".*`srun` command is available",
+    ".*PU available but not used",
+    ".*module.s. in eval mode",
+    ".*have no `val_dataloader`",
+    ".*when logging on epoch level in distributed setting",
+    ".*but have no logger configured",
+    ".*Trying to infer the `batch_size`",
+    ".*is not supported by the model summary",
+)
 
 
 def probe_trainer() -> Trainer:
-    """A silent Trainer, for asking a LightningModule questions before the run's own exists."""
+    """Build a silent Trainer, to try a LightningModule before the run's own Trainer exists."""
     return Trainer(
         accelerator="cpu",
         logger=DummyLogger(),
@@ -39,25 +53,13 @@ def isolate_lightning() -> Iterator[None]:
     deterministic = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     benchmark = torch.backends.cudnn.benchmark
-    names = ("lightning.pytorch", "lightning.fabric")
-    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
-    for logger in levels:
+    loggers = [logging.getLogger("lightning.pytorch"), logging.getLogger("lightning.fabric")]
+    levels = {logger: logger.level for logger in loggers}
+    for logger in loggers:
         logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
-            for advice in (
-                ".*is smaller than the logging interval",
-                ".*LeafSpec",
-                ".*`IterableDataset` has `__len__` defined",
-                ".*`srun` command is available",
-                ".*PU available but not used",
-                ".*module.s. in eval mode",
-                ".*have no `val_dataloader`",
-                ".*when logging on epoch level in distributed setting",
-                ".*but have no logger configured",
-                ".*Trying to infer the `batch_size`",
-                ".*is not supported by the model summary",
-            ):
+            for advice in _NEEDLESS_ADVICE:
                 warnings.filterwarnings("ignore", advice)
             yield
     finally:

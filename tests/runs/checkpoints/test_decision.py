@@ -75,13 +75,18 @@ def test_a_missing_epoch_lists_those_on_disk():
 
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.lists(st.floats(0, 1), min_size=2, max_size=20, unique=True))
-def test_retention_keeps_the_last_best_and_listed_epochs_and_no_more(merits):
+def test_retention_keeps_the_last_best_and_listed_epochs_and_no_more(scores):
     rules, on_disk = CheckpointSettings(keep_epochs=(1,)), []
-    for epoch, merit in enumerate(merits, start=1):
-        for new in (saved(epoch, 1), saved(epoch, 2), saved(epoch, 3), saved(epoch, merit=merit)):
+    for epoch, score in enumerate(scores, start=1):
+        for new in (
+            saved(epoch, 1),
+            saved(epoch, 2),
+            saved(epoch, 3),
+            saved(epoch, signed_score=score),
+        ):
             on_disk.append(new)
             on_disk = [s for s in on_disk if s not in expendable(on_disk, rules)]
             assert new in on_disk
             assert len(on_disk) <= 7
-    best = {merits.index(merit) + 1 for merit in sorted(merits)[-2:]}
-    assert [s.epoch for s in on_disk] == sorted({1, len(merits) - 1, len(merits), *best})
+    best = {scores.index(score) + 1 for score in sorted(scores)[-2:]}
+    assert [s.epoch for s in on_disk] == sorted({1, len(scores) - 1, len(scores), *best})

@@ -1,0 +1,69 @@
+"""Reduce users' state to what `torch.load(weights_only=True)` accepts, and bring it back."""
+
+import logging
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import ListConfig
+
+log = logging.getLogger(__name__)
+_PYTHON_TYPES = (bool, int, float, complex, str, bytes, type(None), Counter)
+_TORCH_TYPES = (torch.dtype, torch.device, torch.Size)
+_reported_types: set[str] = set()
+
+
+def encode(value: Any) -> Any:
+    """Return nested tensors and plain values. Anything else becomes None, with a warning."""
+    if type(value) in _PYTHON_TYPES + _TORCH_TYPES or isinstance(value, torch.Tensor):
+        return value
+    if type(value) is OrderedDict and hasattr(value, "_metadata"):
+        # A module's state dict: the metadata holds the version of each submodule.
+        state: Any = OrderedDict((key, encode(item)) for key, item in value.items())
+        state._metadata = value._metadata
+        return state
+
+    if isinstance(value, Mapping):
+        return {encode(key): encode(item) for key, item in value.items()}
+    if isinstance(value, list | ListConfig):
+        return [encode(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(encode(item) for item in value)
+    if isinstance(value, set):
+        return {encode(item) for item in value}
+
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return {"__array__": value.tolist(), "dtype": value.dtype.str}
+    if isinstance(value, Path):
+        return {"__path__": str(value)}
+    if isinstance(value, str):
+        return str.__str__(value)  # The bare text of a subclass, such as an enum.
+
+    _warn_once(type(value).__name__)
+    return None
+
+
+def decode(value: Any) -> Any:
+    """Rebuild the arrays and paths that `encode` took apart."""
+    if type(value) is list:
+        return [decode(item) for item in value]
+    if type(value) is tuple:
+        return tuple(decode(item) for item in value)
+    if type(value) is not dict:
+        return value
+    if "__array__" in value:
+        return np.array(value["__array__"], dtype=value["dtype"])
+    if "__path__" in value:
+        return Path(value["__path__"])
+    return {key: decode(item) for key, item in value.items()}
+
+
+def _warn_once(type_name: str) -> None:
+    if type_name not in _reported_types:
+        _reported_types.add(type_name)
+        log.warning("Checkpoints hold tensors and plain values only; a %s is left out.", type_name)
