@@ -141,10 +141,7 @@ def _main_of_rank() -> None:
     """Run as `python -m ... FOLDER [RANK]`. An error that names its cause is left in the folder."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     folder = Path(sys.argv[1])
-    if len(sys.argv) > 2:
-        rank = int(sys.argv[2])
-    else:
-        rank = int(os.environ["SLURM_PROCID"])
+    rank = int(sys.argv[2] if len(sys.argv) > 2 else os.environ["SLURM_PROCID"])
 
     try:
         _run_rank(folder, rank)

@@ -24,6 +24,7 @@ from runner.workload.lightning.hooks import keep_layers, replaced
 _CALIBRATION_BATCHES = 16
 _SHARDING_STRATEGIES = (FSDPStrategy, DeepSpeedStrategy, ModelParallelStrategy)
 _WEIGHT_AVERAGING = (WeightAveraging, StochasticWeightAveraging)
+_NEEDS_LENGTH = "Fine-tuning spreads the recipe's schedule over the fit, so it needs its length."
 
 
 class RecipeSteps(Callback):
@@ -82,9 +83,14 @@ class OptimizationCallback(Callback):
         self._unhook()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._trains:
-            with self._inputs(trainer, pl_module) as inputs:
-                calibrate(pl_module, inputs, training=True)
+        if not self._trains:
+            return
+        if trainer.estimated_stepping_batches == -1:
+            raise UserError(
+                f"The training loader has no length. {_NEEDS_LENGTH} Give the Trainer max_steps."
+            )
+        with self._inputs(trainer, pl_module) as inputs:
+            calibrate(pl_module, inputs, training=True)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -114,8 +120,7 @@ class OptimizationCallback(Callback):
             raise UserError("Masks and codes can't be averaged. Remove the weight averaging.")
         if stage == "fit" and trainer.max_epochs == -1 and trainer.max_steps == -1:
             raise UserError(
-                "max_epochs=-1: fine-tuning spreads the recipe's schedule over the whole fit, so "
-                "it needs the fit's length. Give the Trainer max_epochs or max_steps."
+                f"max_epochs is -1. {_NEEDS_LENGTH} Give the Trainer max_epochs or max_steps."
             )
 
     def _configure_and_plan(self, module: LightningModule) -> Callable[[], None]:

@@ -1,3 +1,5 @@
+import errno
+import io
 import random
 from pathlib import Path
 
@@ -55,6 +57,56 @@ def test_a_newer_format_is_refused_and_left_in_place(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="newer release"):
         files.scan(tmp_path)
     assert saved.path.exists()
+
+
+class FailingDisk(io.FileIO):
+    """Fails at the read whose number is `reads_left`."""
+
+    reads_left = 0
+
+    def read(self, *size):
+        FailingDisk.reads_left -= 1
+        if FailingDisk.reads_left == 0:
+            raise OSError(errno.EIO, "Input/output error")
+        return super().read(*size)
+
+
+@pytest.mark.parametrize("failing_read", [1, 2])
+@pytest.mark.parametrize("writer", ["runner", "lightning"])
+def test_a_failed_read_is_raised_and_the_file_stays(tmp_path, monkeypatch, writer, failing_read):
+    path = write(tmp_path, 1).path
+    if writer == "lightning":
+        torch.save({"epoch": 0, "global_step": 7}, path)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", lambda path, mode: FailingDisk(path))
+        for look in (lambda: files.scan(tmp_path), lambda: files.inspect_named(str(path))):
+            FailingDisk.reads_left = failing_read
+            with pytest.raises(OSError, match=r"Input/output error.*model\.001\.ckpt"):
+                look()
+    assert [saved.path for saved in files.scan(tmp_path)] == [path]
+
+
+def test_a_verified_file_stays_when_torch_fails_to_map_it(tmp_path, monkeypatch):
+    path = write(tmp_path, 1).path
+
+    def fail(*args, **kwargs):
+        raise RuntimeError("unable to mmap: Cannot allocate memory")
+
+    monkeypatch.setattr(torch, "load", fail)
+    with pytest.raises(RuntimeError, match="mmap"):
+        files.scan(tmp_path)
+    assert path.exists()
+
+
+def test_the_signed_score_is_stored_under_its_released_key(tmp_path):
+    saved = CheckpointInfo(path=tmp_path / "model.001.ckpt", epoch=1, signed_score=-0.5)
+    files.write(saved, {})
+    header = torch.load(saved.path, weights_only=True)["shrink_runner"]
+    assert (
+        " ".join(sorted(header)) == "batch epoch format merit model pretrain rewinds step stopped"
+    )
+    assert header["merit"] == -0.5
+    assert files.inspect(saved.path) == saved
 
 
 class Payload:

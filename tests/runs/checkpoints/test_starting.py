@@ -88,6 +88,18 @@ def test_evaluation_takes_the_packed_model_or_the_chosen_checkpoint(copy, traine
     assert "no checkpoint" in run(project, *KEEP, "task=eval", "seed=5", code=2).output
 
 
+def test_a_checkpoint_that_cannot_be_read_fails_the_command_and_stays(copy):
+    project, directory = copy
+    # Reading a folder fails with an OSError, even for root.
+    unreadable = directory / "checkpoints/model.002.ckpt"
+    unreadable.unlink()
+    unreadable.mkdir()
+    failed = run(project, *KEEP, "task=eval", "resume.load_epoch=1", code=1)
+    assert "model.002.ckpt" in failed.output
+    assert unreadable.exists()
+    assert not list(directory.rglob("*.damaged*"))
+
+
 def test_a_pinned_directory_continues_with_more_epochs_and_refuses_other_changes(copy, trained):
     project, directory = copy
     pinned = (*KEEP, f"hydra.run.dir={directory}")
