@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, default_collate
 
-from runner.data.stop_iteration import guarded_batches, read_samples, stop_iteration_as_error
+from runner.data.stop_iteration import guarded_batches, guarded_read, read_samples
 
 Order = Callable[[int], Sequence[Any]]
 
@@ -170,8 +170,7 @@ class _BatchMaker(Dataset[Any]):
     def __getitem__(self, request: tuple[int, Any]) -> Any:
         seed, indices = request
         seed_everything(seed)
-        with stop_iteration_as_error(self.samples):
-            return self._read_batch(indices)
+        return guarded_read(self.samples, self._read_batch, indices)
 
     def _read_batch(self, indices: Any) -> Any:
         if isinstance(indices, torch.Tensor):

@@ -1,7 +1,8 @@
 """Make a data set's `StopIteration` an error. A loader would take it for the end of the epoch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -9,11 +10,10 @@ from torch.utils.data import DataLoader, IterableDataset
 _END = object()
 
 
-@contextmanager
-def stop_iteration_as_error(dataset: Any) -> Iterator[None]:
-    """Guard a block that reads samples of a map-style data set."""
+def guarded_read(dataset: Any, read: Callable[[Any], Any], indices: Any) -> Any:
+    """Call `read(indices)`, which reads from a map-style data set."""
     try:
-        yield
+        return read(indices)
     except StopIteration as error:
         raise RuntimeError(
             f"data: {type(dataset).__name__} raised StopIteration while a batch was read. That "
@@ -84,12 +84,10 @@ class _GuardedDataset:
         return len(self._dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        with stop_iteration_as_error(self._dataset):
-            return self._dataset[index]
+        return guarded_read(self._dataset, self._dataset.__getitem__, index)
 
     def __getitems__(self, indices: Any) -> Any:
-        with stop_iteration_as_error(self._dataset):
-            return read_samples(self._dataset, indices)
+        return guarded_read(self._dataset, partial(read_samples, self._dataset), indices)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._dataset, name)
