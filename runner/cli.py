@@ -20,20 +20,23 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config.settings import check, resolved
 from runner.console import ConsoleHandler
 from runner.errors import UserError
+from runner.hydra_app import unused_overrides
 from runner.hydra_app.compose import PRIMARY, make_hydra
 from runner.pipeline.tasks import execute
 from runner.runs.directory import RunDirectory, directory_for
 from runner.sweeps.jobs import Task
 from runner.system import signals
 
+log = logging.getLogger(__name__)
+
 _MULTIRUN = "hydra.mode=MULTIRUN"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Exits 2 if the user's config or files are wrong, 130 or 143 on a signal, else 0 or 1."""
+    """Run the command. Exit 2 for a wrong config or file, 130 or 143 on a signal, else 0 or 1."""
     try:
         with signals.handled(signals.stop):
-            _dispatch(argv)
+            _dispatch(_parse(argv))
     except signals.Stopped:
         print("Stopped. The same command goes on from here.", file=sys.stderr)
         raise
@@ -48,67 +51,91 @@ def main(argv: Sequence[str] | None = None) -> None:
         GlobalHydra.instance().clear()
 
 
-def _dispatch(argv: Sequence[str] | None) -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = get_args_parser()
     parser.prog = PRIMARY
-    args = parser.parse_intermixed_args(argv)
-    # Passed over, these would start a training that nobody asked for.
+    return parser
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    args = _parser().parse_intermixed_args(argv)
+    # If these flags were passed over, a training would start that nobody asked for.
     if (args.resolve or args.package) and not (args.cfg or args.help):
         raise UserError("--resolve and --package only show a config. Add --cfg job.")
     if args.experimental_rerun:
         raise UserError("--experimental-rerun is not supported. Use run=DIRECTORY.")
-    hydra = make_hydra([folder for folder in (args.config_dir, args.config_path) if folder])
+    return args
+
+
+def _dispatch(args: argparse.Namespace) -> None:
+    config_dirs = [folder for folder in (args.config_dir, args.config_path) if folder]
+    hydra = make_hydra(config_dirs)
     GlobalHydra.instance().initialize(hydra)
-    get_method("hydra_plugins.shrink_runner.install")()
+    install_sweepers_and_launchers = get_method("hydra_plugins.shrink_runner.install")
+    install_sweepers_and_launchers()
+
     name = args.config_name or PRIMARY
+    asks_for_sweep = args.multirun or _MULTIRUN in args.overrides
     if args.help:
-        hydra.app_help(name, parser, args)
+        hydra.app_help(name, _parser(), args)
     elif args.hydra_help:
-        hydra.hydra_help(name, parser, args)
+        hydra.hydra_help(name, _parser(), args)
     elif args.cfg:
         hydra.show_cfg(name, args.overrides, args.cfg, args.package, args.resolve)
     elif args.shell_completion:
         hydra.shell_completion(name, args.overrides)
     elif args.info:
         hydra.show_info(args.info, name, args.overrides)
-    elif (args.multirun or _MULTIRUN in args.overrides) and "task=report" not in args.overrides:
+    elif asks_for_sweep and "task=report" not in args.overrides:
         _sweep(hydra, name, args)
     else:
         _single(hydra, name, args)
 
 
 def _task(args: argparse.Namespace) -> Task:
+    """Make Hydra's task function, which needs the flags that choose the config."""
     flags = {
         "--config-dir": args.config_dir,
         "--config-path": args.config_path,
         "--config-name": args.config_name,
     }
-    return Task([word for flag, value in flags.items() if value for word in (flag, value)])
+    words = []
+    for flag, value in flags.items():
+        if value:
+            words += [flag, value]
+    return Task(words)
 
 
 def _single(hydra: Hydra, name: str, args: argparse.Namespace) -> None:
-    # Hydra makes the run directory before it calls the task, so the config is checked first.
+    """Run one job, unless its config asks for a sweep."""
     config = hydra.config_loader.load_configuration(name, args.overrides, RunMode.RUN)
     if config.hydra.mode == RunMode.MULTIRUN and config.get("task") != "report":
         _sweep(hydra, name, args)
         return
+
+    # Hydra makes the run directory before it calls the task, so the config is checked first.
     settings = check(resolved(config))
+    logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[ConsoleHandler()])
+    for warning in unused_overrides.warnings(config):
+        log.warning("%s", warning)
     if settings.task in ("plan", "report"):
-        logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[ConsoleHandler()])
         execute(config, "")
         return
     run = RunDirectory(directory_for(settings))
-    fresh = not run.path.exists()
+    is_new = not run.path.exists()
     with run.locked():
         error = _run(hydra, name, config, _task(args))
-        if isinstance(error, UserError) and fresh and run.state() is None:
+        if isinstance(error, UserError) and is_new and run.state() is None:
             shutil.rmtree(run.path, ignore_errors=True)
     if error:
         raise error
 
 
 def _run(hydra: Hydra, name: str, config: DictConfig, task: Task) -> Exception | None:
-    """As `Hydra.run`, which composes the config again and prints a line before any error."""
+    """Run the job, and return its error if it fails.
+
+    `Hydra.run` does the same, but composes the config again and prints a line before any error.
+    """
     config.hydra.mode = RunMode.RUN
     configure_log(config.hydra.hydra_logging, config.hydra.verbose)
     callbacks = Callbacks(config)
@@ -116,7 +143,10 @@ def _run(hydra: Hydra, name: str, config: DictConfig, task: Task) -> Exception |
     context = HydraContext(hydra.config_loader, callbacks)
     ended = run_job(task, config, "hydra.run.dir", None, context)
     callbacks.on_run_end(config=config, config_name=name, job_return=ended)
-    return ended._return_value if ended.status == JobStatus.FAILED else None
+    if ended.status != JobStatus.FAILED:
+        return None
+    error: Exception = ended._return_value
+    return error
 
 
 def _sweep(hydra: Hydra, name: str, args: argparse.Namespace) -> None:

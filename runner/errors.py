@@ -5,6 +5,8 @@ from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
 
+_MOST_NAMES_SHOWN = 20
+
 
 class UserError(ValueError):
     """The user's config or files are wrong. The command prints the message and exits 2."""
@@ -12,18 +14,24 @@ class UserError(ValueError):
 
 def refuse(problems: Iterable[str]) -> None:
     """Raise all problems, if there are any, in one message."""
-    if lines := list(dict.fromkeys(problems)):
-        raise UserError("\n".join(lines))
+    distinct = list(dict.fromkeys(problems))
+    if distinct:
+        raise UserError("\n".join(distinct))
 
 
 def suggest(word: object, known: Iterable[object]) -> str:
-    """A sentence to append to an error: the nearest names, else the valid ones."""
+    """Return a sentence to append to an error: the nearest names, or else the valid ones."""
     names = [str(name) for name in known]
-    if near := get_close_matches(str(word), names, n=3):
-        return " Did you mean " + " or ".join(f'"{name}"' for name in near) + "?"
     if not names:
         return ""
-    return " Choose from: " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else ".")
+    nearest = get_close_matches(str(word), names, n=3)
+    if nearest:
+        quoted = " or ".join(f'"{name}"' for name in nearest)
+        return f" Did you mean {quoted}?"
+    shown = ", ".join(names[:_MOST_NAMES_SHOWN])
+    if len(names) > _MOST_NAMES_SHOWN:
+        return f" Choose from: {shown}, ..."
+    return f" Choose from: {shown}."
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from attrs import field, frozen
+from attrs import field, fields_dict, frozen
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -13,9 +13,11 @@ from runner.parsing.schema import Count, Positive, Range, structure
 
 # A config node that is instantiated: `_target_` and its arguments.
 Node = dict[str, Any]
+# The keys that name a file or folder which a training reads.
 PATH_KEYS = ("weights", "data.path", "resume.load")
 # The only key of a node that stands for an object given in Python, and describes it.
 PYTHON_OBJECT = "python_object"
+# Stands for the run directory, which is named after the config and so can't be part of it.
 RUN_DIRECTORY = "<run directory>"
 # Stands for "no limit" in counts of epochs and steps.
 ENDLESS = 10**9
@@ -30,7 +32,7 @@ class ResumeSettings:
 
     @property
     def rewind(self) -> list[Any] | None:
-        """The options that move a run to another position, if they do."""
+        """Return the options that move a run to another position, or None if none is set."""
         if self.start_epoch == "auto" and self.start_batch is None:
             return None
         return [self.load_epoch or 0, self.start_epoch, self.start_batch]
@@ -135,25 +137,29 @@ class Settings:
 
     @property
     def max_epochs(self) -> int:
-        """The Trainer's limit, with a number beyond reach for "no limit"."""
+        """Return `trainer.max_epochs`, or `ENDLESS` if there is no limit."""
         limit = self.trainer.get("max_epochs")
-        return ENDLESS if limit in (None, -1) else int(limit)
+        if limit in (None, -1):
+            return ENDLESS
+        return int(limit)
+
+
+TOP_LEVEL_KEYS = tuple(fields_dict(Settings))
 
 
 def substituted(value: Any, old: str, new: str) -> Any:
-    """Nested values with a piece of text replaced wherever it stands."""
+    """Return a copy of nested values in which every string has `old` replaced by `new`."""
     if isinstance(value, dict):
         return {key: substituted(item, old, new) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [substituted(item, old, new) for item in value]
-    return value.replace(old, new) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return value.replace(old, new)
+    return value
 
 
 def resolved(config: DictConfig | Mapping[str, Any]) -> Node:
-    """The job's config as plain values.
-
-    The run directory is named after the config, so here `RUN_DIRECTORY` stands in for it.
-    """
+    """Return the job's config as plain values, with `RUN_DIRECTORY` for the run directory."""
     raw: Any = OmegaConf.to_container(config) if isinstance(config, DictConfig) else dict(config)
     raw.pop("hydra", None)
     for interpolation in ("${hydra:runtime.output_dir}", "${hydra:run.dir}"):
@@ -169,40 +175,60 @@ def resolved(config: DictConfig | Mapping[str, Any]) -> Node:
 
 
 def lookup(config: Node, key: str) -> Any:
-    """The value at a dotted key, or None."""
+    """Return the value at a dotted key, or None."""
     value: Any = config
     for part in key.split("."):
-        value = value.get(part) if isinstance(value, dict) else None
+        if not isinstance(value, dict):
+            return None
+        value = value.get(part)
     return value
 
 
+def is_under(key: str, *parents: str) -> bool:
+    """Tell whether a dotted key is one of `parents`, or lies inside one."""
+    return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
+
+
 def check(config: Node) -> Settings:
-    """Structure a resolved config, reporting all of its problems together."""
-    problems = []
-    trainer = config.get("trainer")
-    limits = _TrainerLimits.__annotations__ if isinstance(trainer, dict) else {}
-    try:
-        structure(
-            {key: lookup(config, f"trainer.{key}") for key in limits}, _TrainerLimits, "trainer"
-        )
-    except UserError as error:
-        problems.append(str(error))
+    """Build `Settings` from a resolved config, and report all of its problems together."""
+    trainer_problems = _trainer_problems(config)
     try:
         settings = structure(config, Settings, "")
     except UserError as error:
-        raise UserError("\n".join([str(error), *problems])) from None
-    refuse(problems)
-    pretraining = sum(stage.epochs for stage in settings.pretrain)
-    if pretraining and pretraining >= settings.max_epochs:
-        problems.append(
-            f"pretrain: its {pretraining} epochs count toward trainer.max_epochs="
-            f"{settings.max_epochs}, and leave none for the whole network. Raise that limit."
-        )
+        raise UserError("\n".join([str(error), *trainer_problems])) from None
+    refuse(trainer_problems)
+
+    problems = _pretraining_problems(settings)
     # Work on an existing run needs only some of these files, and names one that it misses.
     if settings.task in ("train", "plan"):
-        for key in PATH_KEYS:
-            path = lookup(config, key)
-            if path is not None and not Path(str(path)).expanduser().exists():
-                problems.append(f'{key}: "{path}" does not exist. Check the path.')
+        problems += _missing_files(config)
     refuse(problems)
     return settings
+
+
+def _trainer_problems(config: Node) -> list[str]:
+    limits = {key: lookup(config, f"trainer.{key}") for key in fields_dict(_TrainerLimits)}
+    try:
+        structure(limits, _TrainerLimits, "trainer")
+    except UserError as error:
+        return [str(error)]
+    return []
+
+
+def _pretraining_problems(settings: Settings) -> list[str]:
+    epochs = sum(stage.epochs for stage in settings.pretrain)
+    if not epochs or epochs < settings.max_epochs:
+        return []
+    return [
+        f"pretrain: its {epochs} epochs count toward trainer.max_epochs={settings.max_epochs}, "
+        "and leave none for the whole network. Raise that limit."
+    ]
+
+
+def _missing_files(config: Node) -> list[str]:
+    problems = []
+    for key in PATH_KEYS:
+        path = lookup(config, key)
+        if path is not None and not Path(str(path)).expanduser().exists():
+            problems.append(f'{key}: "{path}" does not exist. Check the path.')
+    return problems

@@ -1,7 +1,8 @@
-"""The one place that turns a `_target_` node into an object."""
+"""Turn a `_target_` node into an object. No other place does."""
 
 import inspect
 import sys
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,9 @@ from runner.errors import UserError, refuse, suggest
 
 def import_plugins(modules: tuple[str, ...] | list[str]) -> None:
     """Make the working directory importable, and import the modules of the `plugins` key."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))
+    working_directory = str(Path.cwd())
+    if working_directory not in sys.path:
+        sys.path.insert(0, working_directory)
     for name in modules:
         try:
             with as_new_lightning():
@@ -31,7 +33,7 @@ def import_plugins(modules: tuple[str, ...] | list[str]) -> None:
 
 
 def locate(node: Node, path: str) -> Any:
-    """The class or function that `_target_` names."""
+    """Import the class or function that `_target_` names. `path` is the node's dotted key."""
     target = node.get("_target_")
     if not isinstance(target, str):
         raise UserError(f"{path}._target_: is missing. Name a class, such as my_file.MyClass.")
@@ -41,12 +43,12 @@ def locate(node: Node, path: str) -> Any:
             return getattr(import_module(module), name)
     except Exception as error:
         cause = error
-    try:
-        # A longer way in, such as a class method. It logs its failures, so it comes second.
-        if isinstance(cause, ModuleNotFoundError) and cause.name == module and "." in module:
+
+    # Hydra also finds a method of a class. It logs its failures, so it is asked second.
+    is_no_module = isinstance(cause, ModuleNotFoundError) and cause.name == module
+    if is_no_module and "." in module:
+        with suppress(ImportError):
             return get_object(target)
-    except ImportError:
-        pass
     raise UserError(
         f'{path}._target_: "{target}" can\'t be imported: {type(cause).__name__}: {cause}. '
         "The working directory and installed packages are searched."
@@ -54,31 +56,43 @@ def locate(node: Node, path: str) -> Any:
 
 
 def parameters(target: Any) -> list[str] | None:
-    """The names of the arguments that `target` takes; None if it takes any."""
+    """List the names of the arguments that `target` takes, or return None if it takes any."""
     try:
-        found = inspect.signature(target).parameters.values()
+        declared = inspect.signature(target).parameters.values()
     except (TypeError, ValueError):
         return None
-    return None if any(p.kind is p.VAR_KEYWORD for p in found) else [p.name for p in found]
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared):
+        return None
+    return [parameter.name for parameter in declared]
 
 
 def instantiate(node: Node, path: str, *args: Any, **defaults: Any) -> Any:
     """Call the node's `_target_`. `defaults` fill the keys that the node lists as null."""
-    target = locate(node, path)
-    node = {key: defaults.get(key) if value is None else value for key, value in node.items()}
-    if (known := parameters(target)) is not None:
-        refuse(
-            f"{path}.{key}: {node['_target_']} takes no such argument.{suggest(key, known)}"
-            for key in node
-            if key not in known and not str(key).startswith("_")
-        )
+    _refuse_unknown_arguments(node, path)
+    filled = dict(node)
+    for key, value in node.items():
+        if value is None:
+            filled[key] = defaults.get(key)
     try:
-        return hydra_instantiate({"_convert_": "all", **node, "_partial_": True})(*args)
+        build = hydra_instantiate({"_convert_": "all", **filled, "_partial_": True})
+        return build(*args)
     except UserError:
         raise
     except Exception as error:
-        cause = error.__cause__ if isinstance(error, InstantiationException) else None
-        cause = cause or error
+        cause: BaseException = error
+        if isinstance(error, InstantiationException) and error.__cause__:
+            cause = error.__cause__
         raise UserError(
             f"{path}: {node['_target_']} refused its arguments: {type(cause).__name__}: {cause}"
         ) from error
+
+
+def _refuse_unknown_arguments(node: Node, path: str) -> None:
+    known = parameters(locate(node, path))
+    if known is None:
+        return
+    refuse(
+        f"{path}.{key}: {node['_target_']} takes no such argument.{suggest(key, known)}"
+        for key in node
+        if key not in known and not str(key).startswith("_")
+    )

@@ -1,5 +1,6 @@
-"""Composing the configs of many jobs in less time than Hydra takes for each."""
+"""Compose the configs of many jobs in less time than Hydra takes for each."""
 
+import logging
 from copy import deepcopy
 from typing import Any
 
@@ -9,8 +10,12 @@ from hydra.core.default_element import ResultDefault
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigResult
+from omegaconf import DictConfig
 
+from runner.hydra_app import unused_overrides
 from runner.hydra_app.loader import Loader
+
+log = logging.getLogger(__name__)
 
 
 class BatchLoader(Loader):
@@ -19,6 +24,18 @@ class BatchLoader(Loader):
     def __init__(self, search_path: ConfigSearchPath) -> None:
         super().__init__(search_path)
         self._parsed: dict[str, Any] = {}
+        self._warned: set[str] = set()
+
+    def load_sweep_config(
+        self, master_config: DictConfig, sweep_overrides: list[str]
+    ) -> DictConfig:
+        """Compose one job, and log the warnings that no earlier job of the batch had."""
+        config = super().load_sweep_config(master_config, sweep_overrides)
+        for warning in unused_overrides.warnings(config):
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log.warning("%s", warning)
+        return config
 
     def _parse_overrides_and_create_caching_repo(
         self, config_name: str | None, overrides: list[str]

@@ -1,5 +1,6 @@
-"""Setting Hydra up, for the command and for Python callers alike."""
+"""Set Hydra up, for the command and for Python callers alike."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,33 +14,40 @@ from omegaconf import DictConfig, open_dict
 
 from runner.config.settings import check, resolved
 from runner.errors import UserError
+from runner.hydra_app import unused_overrides
 from runner.hydra_app.loader import Loader
 from runner.hydra_app.user_files import UserFiles
+
+log = logging.getLogger(__name__)
 
 PRIMARY = "runner"
 
 
 def make_hydra(config_dirs: Sequence[str | Path] = ()) -> Hydra:
-    """Users' folders come first, so their files replace ours, as ours replace Hydra's."""
+    """Build Hydra with our loader. Users' files replace ours, as ours replace Hydra's."""
     version.setbase("1.3")
-    standard = create_config_search_path(None)
+    hydras_own = create_config_search_path(None)
     SourcesRegistry.instance().register(UserFiles)
     search_path = ConfigSearchPathImpl()
     for folder in config_dirs:
-        if not Path(folder).expanduser().is_dir():
+        path = Path(folder).expanduser().absolute()
+        if not path.is_dir():
             raise UserError(f'--config-dir: "{folder}" is not a folder. Check the path.')
-        search_path.append("command-line", f"user://{Path(folder).expanduser().absolute()}")
+        search_path.append("command-line", f"user://{path}")
     search_path.append("main", "pkg://runner_conf")
-    for element in standard.get_path():
+    for element in hydras_own.get_path():
         search_path.append(element.provider, element.path)
     return Hydra(task_name=PRIMARY, config_loader=Loader(search_path))
 
 
 def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
-    """The checked config that the command makes from these overrides and this `--config-dir`."""
-    loader = make_hydra([config_dir] if config_dir else []).config_loader
+    """Compose and check the config, as the command does for these overrides and `--config-dir`."""
+    folders = [config_dir] if config_dir else []
+    loader = make_hydra(folders).config_loader
     config = loader.load_configuration(PRIMARY, list(overrides), RunMode.RUN, from_shell=False)
+    check(resolved(config))
+    for warning in unused_overrides.warnings(config):
+        log.warning("%s", warning)
     with open_dict(config):
         del config["hydra"]
-    check(resolved(config))
     return config

@@ -1,43 +1,28 @@
-"""Hydra's config loader, with the overrides that the product adds and errors that name a fix."""
-
-import copy
-import re
-from pathlib import Path
-from typing import Any
+"""Compose a job's config: Hydra's own steps, and then ours."""
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from runner import registry
-from runner.config.settings import PATH_KEYS, check, resolved
+from runner.config.settings import TOP_LEVEL_KEYS, is_under
 from runner.config.targets import import_plugins
 from runner.errors import UserError, suggest
-from runner.hydra_app import rule_overrides
-from runner.parsing.yaml import load_yaml
-from runner.runs.directory import directory_for
+from runner.hydra_app import paths, rule_overrides, saved_run, unused_overrides
+from runner.hydra_app.explanations import explain
 
-# Their keys are checked by name later, so a key that the YAML does not list needs no "+".
-_OPEN = ("trainer.", "optimization.", "data.", "optimizer.", "scheduler.", "objective.")
-# What a command on an existing run decides for itself, whatever the run was made with.
-_OWN = ("task", "run", "predict")
-_OF_THE_EXTRA = ("joblib", "submitit_local", "submitit_slurm")
-
-
-def register_resolver() -> None:
-    def run_directory(part: str = "", *, _root_: DictConfig) -> str:
-        directory = directory_for(check(resolved(_root_)))
-        return directory.name if part == "name" else str(directory)
-
-    OmegaConf.register_new_resolver("run_directory", run_directory, replace=True)
+# Keys in these groups are checked by name later, so one that the YAML does not list needs no "+".
+_OPEN_GROUPS = ("trainer.", "optimization.", "data.", "optimizer.", "scheduler.", "objective.")
+# The keys that say whether the command starts from a run's saved config, and from which.
+_LOCATING_KEYS = ("run", "task", "name", "output_root")
 
 
 class Loader(ConfigLoaderImpl):
-    """Launchers send it to their workers, so sweep jobs compose just as single runs do."""
+    """Launchers send the loader to their workers, so sweep jobs compose just as single runs do."""
 
     def load_configuration(
         self,
@@ -47,149 +32,168 @@ class Loader(ConfigLoaderImpl):
         from_shell: bool = True,
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
-        register_resolver()
+        """Compose the config, and turn Hydra's errors into ones that name a fix."""
+        paths.register_resolver()
         try:
-            parsed = OverridesParser.create().parse_overrides(overrides)
-            swept = [o.input_line for o in parsed if o.is_sweep_override()]
-            if swept and "task=report" in overrides:
-                raise UserError(
-                    f"{swept[0]}: task=report covers all runs under output_root, and sweeps "
-                    "nothing. Remove this override."
-                )
+            parsed = _parse(overrides)
+            _refuse_swept_report(parsed)
             if validate_sweep_overrides:
                 self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
-            lines = [
-                self._rewrite(o)
-                for o in parsed
-                if not rule_overrides.table_of(o.key_or_group) and o.input_line != "experiment=null"
-            ]
-            config = super().load_configuration(config_name, lines, run_mode, from_shell, False)
-            config.hydra.overrides.task = [
-                o.input_line for o in parsed if not o.is_hydra_override()
-            ]
-            single = [o for o in parsed if not o.is_sweep_override()]
-            with open_dict(config):
-                named = bool(config.get("run"))
-                _take_run_directory(config)
-                saved = _saved_config(config, named)
-                if saved is not None:
-                    _start_from(saved, config, single)
-                import_plugins(_plugins(config))
-                _apply_module_rules(config, single)
-                if saved is not None and config.task not in ("train", "plan"):
-                    _refuse_another_recipe(saved, config)
-                _settle_paths(config)
+            return self._compose(config_name, parsed, run_mode)
         except (HydraException, OmegaConfBaseException) as error:
-            raise UserError(self._explain(error, config_name, overrides)) from error
+            raise UserError(explain(error, self, config_name, overrides)) from error
+
+    def _compose(self, name: str | None, overrides: list[Override], mode: RunMode) -> DictConfig:
+        unswept = [override for override in overrides if not override.is_sweep_override()]
+
+        # 1. Compose from the files. A saved config has other keys, so overrides of keys wait.
+        early = overrides
+        if any(override.key_or_group in ("run", "hydra.run.dir") for override in unswept):
+            early = [override for override in overrides if self._locates_run(override)]
+        config = self._from_files(name, early, mode)
+
+        # 2. On an existing run, start from the config that it was made with.
+        saved = saved_run.load(config)
+        if saved is not None:
+            config = self._from_saved(name, config, saved, unswept)
+        else:
+            if len(early) < len(overrides):
+                config = self._from_files(name, overrides, mode)
+            _apply_rules(config, unswept)
+
+        # 3. Hydra has seen the overrides rewritten, but commands are printed as they were typed.
+        config.hydra.overrides.task = [
+            override.input_line for override in overrides if not override.is_hydra_override()
+        ]
+        with open_dict(config):
+            paths.take_run_directory(config)
+            paths.make_absolute(config)
+        unused_overrides.refuse_data_arguments(config, unswept)
         return config
 
-    def _rewrite(self, override: Override) -> str:
-        key, line = override.key_or_group, str(override.input_line)
-        if line == f"{key}=null" and self.repository.group_exists(key):
-            options = self.get_group_options(key)
-            if key == "callbacks":
-                return "callbacks=[]"
-            if "none" not in options:
-                raise UserError(f"{key}: can't be null.{suggest('', options)}")
-            return f"{key}=none"
-        return f"++{line}" if line.startswith(_OPEN) else line
+    def _from_files(self, name: str | None, overrides: list[Override], mode: RunMode) -> DictConfig:
+        lines = self._for_hydra(overrides)
+        return super().load_configuration(name, lines, mode, validate_sweep_overrides=False)
 
-    def _explain(self, error: Exception, config_name: str | None, overrides: list[str]) -> str:
-        text = str(error).split("\nConfig search path")[0].strip()
-        if isinstance(error, OverrideParseException):
-            key, _, value = error.override.partition("=")
-            return (
-                f"The override {error.override} can't be read: {text.splitlines()[0]}. Quote a "
-                f'value that has spaces, accents, brackets or "=": "{key}=\'{value}\'"'
-            )
-        if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
-            group, _, option = str(error.missing_cfg_file).rpartition("/")
-            options = self.get_group_options(group)
-            if group == "hydra/launcher" and option in _OF_THE_EXTRA:
-                return f'{group}={option} needs the "sweep" extra: pip install ".[sweep]"'
-            return f'{group}: there is no option "{option}".{suggest(option, options)}'
-        if unknown := re.match(r"Could not override '([\w.]+)'\.\nTo append", text):
-            parent, _, name = unknown[1].rpartition(".")
-            others = [o for o in overrides if not o.startswith(f"{unknown[1]}=")]
-            config = self.load_configuration(config_name, others, RunMode.MULTIRUN, False, False)
-            node = OmegaConf.select(config, parent) if parent else config
-            known = [*(node if isinstance(node, DictConfig) else ())]
-            known += [] if parent else self.list_groups("")
-            return f"{unknown[1]}: unknown key.{suggest(name, dict.fromkeys(known))}" + (
-                f" To add a new one, write +{unknown[1]}=..." if parent else ""
-            )
-        cause = str(error.__cause__ or "").split("\n")[0]
-        return f"{text} {cause}".strip()
+    def _from_saved(
+        self, name: str | None, composed: DictConfig, saved: DictConfig, overrides: list[Override]
+    ) -> DictConfig:
+        """Lay the overrides over a run's saved config. Refuse those that ask for another model."""
+        config = self._overlay(name, composed, saved, overrides)
+        if config.get("task", "train") in ("train", "plan"):
+            return config
+        saved_run.refuse_another_model(saved, config)
 
+        # An experiment describes a training, and this run's training is over.
+        experiments = [override for override in overrides if self._is_experiment(override)]
+        if not experiments:
+            return config
+        others = [override for override in overrides if override not in experiments]
+        without = self._overlay(name, composed, saved, others)
+        saved_run.refuse_another_experiment(without, config, experiments)
+        return without
 
-def _plugins(config: DictConfig) -> list[str]:
-    names = config.get("plugins") or []
-    if isinstance(names, str):
-        names = config.plugins = [names]
-    return [str(name) for name in names] if OmegaConf.is_list(config.get("plugins")) else []
+    def _overlay(
+        self, name: str | None, composed: DictConfig, saved: DictConfig, overrides: list[Override]
+    ) -> DictConfig:
+        own = [override for override in overrides if not override.is_hydra_override()]
+        choices = [override for override in own if self._is_choice(override)]
+        values = [override for override in own if override not in choices]
+        chosen, groups = self._compose_choices(name, choices)
+        config = saved_run.as_config(composed, saved, chosen, groups)
 
+        # Whether the saved config has a key already is not the user's concern: "+" always works.
+        lines = self._for_hydra(values)
+        lines = ["++" + line.lstrip("+") if line.startswith("+") else line for line in lines]
+        self._apply_overrides_to_config(_parse(lines), config)
+        _apply_rules(config, values)
+        return config
 
-def _take_run_directory(config: DictConfig) -> None:
-    """`hydra.run.dir` and `run` say the same; the job's config keeps it as `run`."""
-    raw: Any = OmegaConf.to_container(config.hydra.run)
-    if raw["dir"] != "${run_directory:}":
-        config.run = str(config.hydra.run.dir)
-    if config.hydra.mode == RunMode.MULTIRUN and config.get("run"):
-        raise UserError(
-            "hydra.run.dir and run name one directory, so they can't serve a sweep. "
-            "Set output_root instead."
+    def _compose_choices(
+        self, name: str | None, choices: list[Override]
+    ) -> tuple[DictConfig, set[str]]:
+        """Compose only the files that these choices bring in. Also return the groups chosen."""
+        if not choices:
+            return DictConfig({}), set()
+        lines = self._for_hydra(choices)
+        parsed, repository = self._parse_overrides_and_create_caching_repo(name, lines)
+        listed = create_defaults_list(
+            repository, name, parsed, prepend_hydra=True, skip_missing=False
+        )
+        groups = {*listed.overrides.override_choices, *(choice.key_or_group for choice in choices)}
+        left_alone = {"hydra", *listed.overrides.known_choices} - groups
+        files = [
+            file
+            for file in listed.defaults
+            if "/" in str(file.config_path)
+            and str(file.config_path).split("/")[0] not in left_alone
+        ]
+        return self._compose_config_from_defaults_list(files, repository), groups
+
+    def _is_choice(self, override: Override) -> bool:
+        """Tell whether an override chooses among the files of a group, as `model=mlp` does."""
+        if override.is_delete() or not self.repository.group_exists(override.key_or_group):
+            return False
+        return override.is_sweep_override() or not isinstance(override.value(), dict)
+
+    def _is_experiment(self, override: Override) -> bool:
+        """Tell whether an override chooses a file that may set any key, as `experiment=` does."""
+        return self._is_choice(override) and not is_under(
+            override.key_or_group.replace("/", "."), "hydra", *TOP_LEVEL_KEYS
         )
 
+    def _locates_run(self, override: Override) -> bool:
+        if override.key_or_group in _LOCATING_KEYS or override.is_hydra_override():
+            return True
+        return self._is_choice(override)
 
-def _saved_config(config: DictConfig, named: bool) -> DictConfig | None:
-    """Work on an existing run starts from the config that it was made with.
+    def _for_hydra(self, overrides: list[Override]) -> list[str]:
+        """Write overrides as Hydra takes them. It never sees those of per-module rules."""
+        lines = []
+        for override in overrides:
+            key = override.key_or_group
+            line = str(override.input_line)
+            if rule_overrides.table_of(key) or line == "experiment=null":
+                continue
+            if line == f"{key}=null" and self.repository.group_exists(key):
+                line = self._choose_nothing(key)
+            elif line.startswith(_OPEN_GROUPS):
+                line = f"++{line}"
+            lines.append(line)
+        return lines
 
-    `hydra.run.dir` only says where to write, so unlike `run` it may name a new directory.
-    """
-    if not config.get("run") or config.get("task") == "report":
-        return None
-    folder = Path(config.run).expanduser()
-    if (folder / "run.json").is_file() and (named or config.get("task") != "train"):
-        return DictConfig(load_yaml(folder / "config.yaml"))
-    if named:
-        raise UserError(f'run: "{config.run}" is no run directory: it has no run.json.')
-    return None
-
-
-def _start_from(saved: DictConfig, config: DictConfig, overrides: list[Override]) -> None:
-    merged = copy.deepcopy(saved)
-    own = _OWN if config.task == "train" else (*_OWN, "resume")
-    for key in (*own, *(override.key_or_group for override in overrides)):
-        if key.split(".")[0] in merged and not rule_overrides.table_of(key):
-            OmegaConf.update(merged, key, OmegaConf.select(config, key), merge=False)
-    for name in merged:
-        config[name] = merged[name]
-
-
-def _refuse_another_recipe(saved: DictConfig, config: DictConfig) -> None:
-    if config.optimization != saved.optimization:
-        raise UserError(
-            f"optimization: {config.run} was compressed with another recipe, and "
-            f"task={config.task} uses its packed model. Leave the recipe out, or train with it."
-        )
+    def _choose_nothing(self, group: str) -> str:
+        """Translate `group=null`, on which Hydra would end with a traceback."""
+        if group == "callbacks":
+            return "callbacks=[]"
+        options = self.get_group_options(group)
+        if "none" not in options:
+            raise UserError(f"{group}: can't be null.{suggest('', options)}")
+        return f"{group}=none"
 
 
-def _apply_module_rules(config: DictConfig, overrides: list[Override]) -> None:
+def _parse(lines: list[str]) -> list[Override]:
+    return OverridesParser.create().parse_overrides(lines)
+
+
+def _refuse_swept_report(overrides: list[Override]) -> None:
+    if not any(override.input_line == "task=report" for override in overrides):
+        return
     for override in overrides:
-        if table := rule_overrides.table_of(override.key_or_group):
-            node = OmegaConf.select(config, table)
-            rules: Any = OmegaConf.to_container(node) if OmegaConf.is_dict(node) else None
-            path, methods = override.key_or_group[len(table) + 1 :], registry.methods.names()
-            if override.is_delete():
-                rules = rule_overrides.delete(rules, path, methods)
-            else:
-                rules = rule_overrides.apply(rules, path, override.value(), methods)
-            config.optimization[table.split(".")[1]] = rules
+        if override.is_sweep_override():
+            raise UserError(
+                f"{override.input_line}: task=report covers all runs under output_root, and "
+                "sweeps nothing. Remove this override."
+            )
 
 
-def _settle_paths(config: DictConfig) -> None:
-    """Expand `~`, and keep relative paths true when Hydra is told to change the directory."""
-    for key in (*PATH_KEYS, "output_root", "run", "predict.input", "predict.output"):
-        value = OmegaConf.select(config, key, throw_on_resolution_failure=False)
-        if isinstance(value, str) and (value.startswith("~") or config.hydra.job.chdir):
-            OmegaConf.update(config, key, str(Path(value).expanduser().absolute()))
+def _apply_rules(config: DictConfig, overrides: list[Override]) -> None:
+    """Apply the overrides of per-module rules. Plugins come first: they may add methods."""
+    with open_dict(config):
+        if isinstance(config.get("plugins"), str):
+            config.plugins = [config.plugins]
+        modules = []
+        if OmegaConf.is_list(config.get("plugins")):
+            modules = [str(name) for name in config.plugins]
+        import_plugins(modules)
+        rule_overrides.apply_all(config, overrides)

@@ -3,6 +3,10 @@
 from collections.abc import Collection
 from typing import Any
 
+from hydra.core.override_parser.types import Override
+from omegaconf import DictConfig, OmegaConf
+
+from runner import registry
 from runner.errors import UserError
 from runner.parsing.rule_paths import Keys, merge_rule, split_at_method
 
@@ -15,6 +19,25 @@ def table_of(key: str) -> str | None:
         if key == table or key.startswith(f"{table}."):
             return table
     return None
+
+
+def apply_all(config: DictConfig, overrides: list[Override]) -> None:
+    """Apply, in order and in place, those of the overrides that name a rule."""
+    for override in overrides:
+        table = table_of(override.key_or_group)
+        if table is None:
+            continue
+        node = OmegaConf.select(config, table)
+        rules: Any = None
+        if OmegaConf.is_dict(node):
+            rules = OmegaConf.to_container(node)
+        path = override.key_or_group.removeprefix(table).removeprefix(".")
+        methods = registry.methods.names()
+        if override.is_delete():
+            rules = delete(rules, path, methods)
+        else:
+            rules = apply(rules, path, override.value(), methods)
+        config.optimization[table.removeprefix("optimization.")] = rules
 
 
 def apply(
