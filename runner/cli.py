@@ -24,6 +24,7 @@ from runner.hydra_app import unused_overrides
 from runner.hydra_app.compose import PRIMARY, make_hydra
 from runner.pipeline.tasks import execute
 from runner.runs.directory import RunDirectory, directory_for
+from runner.runs.result import Invocation
 from runner.sweeps.jobs import Task
 from runner.system import signals
 
@@ -119,7 +120,7 @@ def _single(hydra: Hydra, name: str, args: argparse.Namespace) -> None:
     for warning in unused_overrides.warnings(config):
         log.warning("%s", warning)
     if settings.task in ("plan", "report"):
-        execute(config, "")
+        execute(config, Invocation())
         return
     run = RunDirectory(directory_for(settings))
     is_new = not run.path.exists()
