@@ -45,7 +45,8 @@ def nodes(value):
 def test_every_option_composes_and_its_targets_exist(option):
     if option.startswith("callbacks="):
         option = option.replace("=", "=[") + "]"
-    required = ["++data.path=toy.py"] + ["++model.name=x"] * ("model=hf_" in option)
+    required = ["++data.path=toy.py"] * (option != "data=from_model")
+    required += ["++model.name=x"] * ("model=hf_" in option)
     config = resolved(runner.compose([option, *required]))
     assert all(callable(locate(node, "")) for node in nodes(config))
     if "max_drop" not in config["optimization"]:

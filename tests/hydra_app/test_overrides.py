@@ -159,10 +159,12 @@ def test_an_empty_saved_config_gets_a_message(compose, trained, tmp_path):
 
 def test_a_training_command_repeated_on_its_run_scores_it_and_warns(trained):
     alone = run(trained, *EVAL.split())
+    scores = (trained / "made/eval.json").read_text()
+    (trained / "made/eval.json").unlink()
     repeated = run(trained, "--config-dir", "my_conf", *TRAINING.split(), *EVAL.split())
     assert "Warning" not in alone.output
     assert "Warning: experiment=toy trainer.max_epochs=1" in repeated.output
-    assert repeated.output.endswith(alone.output)
+    assert (trained / "made/eval.json").read_text() == scores
 
 
 def test_a_sweep_warns_once(trained):
