@@ -7,6 +7,7 @@ from torch import nn
 from runner.compression.recipe.config import OptimizationConfig
 from runner.config.settings import Node, Settings
 from runner.errors import UserError, suggest
+from runner.pipeline import unused_keys
 from runner.pipeline.stages.search import RecipeSearch
 from runner.training import optimizers
 from runner.training.fit import optimizer_nodes
@@ -34,6 +35,8 @@ def check_run(fitter: Fitter, recipe: OptimizationConfig, search: RecipeSearch |
         workload.layout.require_forward("distillation")
     if is_lightning(model):
         log.info("%s brings its own loss, optimizers and schedulers", type(model).__name__)
+    unused_keys.warn_of_optimizer(model, recipe)
+    unused_keys.warn_of_objective(model, workload)
     if settings.max_epochs:
         _check_monitors(fitter, is_lightning(model))
 

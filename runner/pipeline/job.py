@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from runner.config.settings import PYTHON_OBJECT, Node, ResumeSettings, Settings, check, resolved
 from runner.pipeline.context import Context
 from runner.pipeline.saved_models import ModelInUse
+from runner.pipeline.unused_keys import warn_of_objective
 from runner.runs import fingerprint as fp
 from runner.runs.checkpoints import files
 from runner.runs.checkpoints.decision import CheckpointInfo
@@ -71,6 +72,7 @@ class Runner:
         """Return the test metrics, with the one that judges the model also as "score"."""
         with self._working():
             model = self._model_in_use().model
+            warn_of_objective(model, self._context.workload)
             return self._context.scorer.metrics(model, "test")
 
     def predict(self) -> Tensor:
