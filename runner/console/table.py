@@ -21,7 +21,7 @@ def print_table(
 
     No cell is read as markup or as a control code, and none is cut short.
     """
-    table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False, show_edge=False)
     for heading in headings[:text_columns]:
         table.add_column(_text(heading), overflow="fold")
     for heading in headings[text_columns:]:
@@ -32,7 +32,9 @@ def print_table(
     console = Console(markup=False, highlight=False, emoji=False)
     if not sys.stdout.isatty():
         console.width = _WIDTH_IN_A_LOG
+    console.line()
     console.print(table)
+    console.line()
 
 
 def _text(cell: Cell) -> str:

@@ -17,7 +17,7 @@ from runner.runs.result import FailedExport, FileFigures, Result
 def show_result(result: Result, directory: Path) -> None:
     """Print a row for each file, then the closing lines, then the paths of the files."""
     headings: list[Cell] = ["File", "Runs on", ("Test", result.metric), "Drop", "Agreement"]
-    headings += ["Size", "Smaller", "Latency", "Speed"]
+    headings += ["Size", "Smaller", ("Latency", "(ms)"), "Speed"]
     rows = [_float_row(result)]
     for file in result.files:
         rows.append(_file_row(result, file))
@@ -39,7 +39,7 @@ def show_result(result: Result, directory: Path) -> None:
 def _float_row(result: Result) -> list[Cell]:
     baseline = result.baseline
     size = filesize.decimal(baseline.bytes)
-    latency = f"{baseline.latency_ms:.3f} ms"
+    latency = f"{baseline.latency_ms:.3f}"
     return [
         "float model",
         baseline.backend,
@@ -65,7 +65,7 @@ def _file_row(result: Result, file: FileFigures) -> list[Cell]:
         format_score(file.agreement),
         filesize.decimal(file.bytes),
         format_ratio(result.baseline.bytes / file.bytes),
-        f"{file.latency_ms:.3f} ms",
+        f"{file.latency_ms:.3f}",
         (speed, figures.format_interval(file.speedup_interval)),
     ]
 
@@ -100,15 +100,9 @@ def _notes(result: Result) -> list[str]:
 
 
 def _what_to_ship(result: Result) -> str:
-    lines = []
-    for file in result.files:
-        if file.rejected:
-            lines.append(f"Do not ship {file.file}: {file.rejected}.")
     if result.ship:
-        lines.append(f"Ship {result.ship}.")
-    else:
-        lines.append("Ship the float model: no usable file is clearly smaller or faster.")
-    return "\n".join(lines)
+        return f"Ship {result.ship}."
+    return "Ship the float model: no usable file is clearly smaller or faster."
 
 
 def show_plan(modules: Iterable[Any], predicted: int, float_bytes: int) -> None:

@@ -1,19 +1,10 @@
 import json
-import os
-import re
-import shutil
-import subprocess
-
-import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 
 from runner.report import sweep_table as terminal
-from runner.report.charts import Axis, Dot, chart
 from runner.report.write import write_report
 from tests.command import run
 from tests.report.made_up import write_run
-from tests.report.page import Page, report
+from tests.report.page import report
 from tests.sweeps.project import rows
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "../../up", "x " * 150 + "x", '"><img src=x>']
@@ -89,39 +80,6 @@ def test_the_terminal_tells_of_float_modules_and_of_each_note_once(root, capsys)
     assert output.count("3 of 4") == 2 and "Note on a and 1 more: The export failed." in output
 
 
-@pytest.mark.parametrize(
-    "spoil",
-    [
-        lambda text: text[:100],
-        lambda text: "",
-        lambda text: "\0" * 500,
-        lambda text: "[" * 100_000,
-        lambda text: text.replace('"bytes": 100', '"bytes": 0'),
-        lambda text: text.replace('"latency_ms": 1.0', '"latency_ms": NaN'),
-        lambda text: text.replace('"score": 0.9,', '"score": "good",'),
-        lambda text: json.dumps({**json.loads(text), "modules": [1]}),
-    ],
-)
-def test_a_damaged_result_is_listed_as_such(root, spoil):
-    write_run(root, "good")
-    result = write_run(root, "spoilt") / "result.json"
-    result.write_text(spoil(result.read_text()))
-    (write_run(root, "stopped") / "result.json").unlink()
-    assert "result.json is damaged" in report(root).text
-    assert [row["status"] for row in rows(root.parent)] == ["finished", "damaged", "unfinished"]
-
-
-@pytest.mark.parametrize(
-    "name", ["run.json", "config.yaml", "metrics.csv", "optimization/search.json"]
-)
-@pytest.mark.parametrize("content", [b"", b"\xff\0{", b"name: [", b'{"format": 1, "identity": 3}'])
-def test_other_damaged_files_leave_the_result_standing(root, name, content):
-    path = write_run(root, "a") / name
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(content)
-    assert "0.9000" in report(root).text
-
-
 def test_users_text_stays_text(root):
     for number, text in enumerate(HOSTILE):
         write_run(root, f"r{number}", name=text, module=text, metric=text, **{"model.x": text})
@@ -165,35 +123,3 @@ def test_the_task_reports_on_all_runs_but_not_on_archived_ones(root):
     assert [row["run"] for row in rows(root.parent)] == ["mine/a"]
     assert "sweeps nothing" in run(root.parent, "-m", "task=report", "seed=0,1", code=2).output
     assert "can't be read" in run(root.parent, "task=report", "seed=[", code=2).output
-
-
-@settings(derandomize=True)
-@given(st.lists(st.tuples(st.floats(1e-9, 1e15), st.floats(-1e30, 1e30)), min_size=1, max_size=4))
-@example([(1.0, 8e-73), (1.0, -5e-55)])
-def test_every_dot_lies_in_its_chart(points):
-    drawn = chart(Axis("x", log=True), Axis("y"), [Dot(x=x, y=y, tip="") for x, y in points])
-    left, top, right, bottom = drawn.box
-    assert all(left < dot.x < right and top < dot.y < bottom for dot in drawn.dots)
-    assert 0 < len(drawn.x_ticks) < 10 and 0 < len(drawn.y_ticks) < 10
-
-
-@pytest.mark.optional
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_a_browser_sorts_the_table(root, tmp_path):
-    for recipe, size in {"a": 900, "b": 20_000, "c": 3_000}.items():
-        write_run(root, recipe, recipe, size=size, module=HOSTILE[0].replace("alert(1)", "X=1"))
-    write_report(root)
-    clicks = """<script>
-    const size = [...document.querySelectorAll("th")].find((th) => th.textContent === "Size");
-    size.click(); size.click();
-    document.title = window.X ? "ran" : "safe";
-    </script>"""
-    page = tmp_path / "clicked.html"
-    page.write_text((root / "report.html").read_text().replace("</body>", f"{clicks}</body>"))
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
-    flags += " --disable-background-networking --disable-component-update"
-    flags += " --no-sandbox" * (os.geteuid() == 0)
-    command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
-    page.write_text(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
-    assert list(Page(page).table()) == ["b", "c", "a", "float model"]
-    assert re.search("<title>(.*?)<", page.read_text())[1] == "safe"

@@ -56,6 +56,20 @@ def test_module_rules_and_lists_are_swept_and_each_command_finds_its_run(folder)
     assert {path.name for path in folder.iterdir()} == {"outputs", "conf", "faults.py"}
 
 
+@pytest.mark.parametrize(
+    "names", [r"name=a\${x}", r"name='a\${x}','b ${seed}',c\${x}", "name='\x1b[2Ja'"]
+)
+def test_a_printed_command_works_when_pasted(folder, names):
+    output = run(folder, "-m", *QUICK, "trainer.max_epochs=0", "optimization=none", names).output
+    assert "\x1b" not in output
+    assert len(rows(folder)) == len(names.split(","))
+    for row in rows(folder):
+        pasted = row["command"].replace("runner", r"printf '%s\0'", 1)
+        words = subprocess.run(["bash", "-c", pasted], capture_output=True, text=True).stdout
+        single = run(folder, *words.split("\0")[:-1])
+        assert single.directory.name == row["run"] and "This run is finished" in single.output
+
+
 def test_no_failure_stops_the_rest_and_a_repeat_retries(folder, alone):
     (folder / "armed").touch()
     kinds = ["raise", "exit", "kill", "segfault", "none"]
