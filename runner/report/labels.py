@@ -53,7 +53,9 @@ def place_labels(anchors: Sequence[Anchor], area: Box) -> list[Label]:
         label = _first_free_label(anchor, taken, area)
         if label:
             labels.append(label)
-            taken.append(label.box)
+            left, top, right, bottom = label.box
+            # A letter's room on each side keeps two labels from reading as one.
+            taken.append(Box(left - _LETTER_WIDTH, top, right + _LETTER_WIDTH, bottom))
     return labels
 
 
