@@ -8,11 +8,11 @@ from torch.nn import functional as F
 import runner
 from runner.compression.format.file import describe
 from runner.data.batches import Batches
-from runner.search import probes as bench
-from runner.search import record, sensitivity
+from runner.search import probes, record, sensitivity
 from runner.search.cache import MeasurementCache
-from runner.search.divergence import BROKEN, Reference
-from runner.search.units import Recipes, find_units, open_units
+from runner.search.divergence import BROKEN, FloatReference
+from runner.search.units import RecipeBuilder, find_units, uncovered_units
+from runner.workload.logits import OutputFormat
 
 RULES = [
     runner.ModuleOptimizationConfig.from_dict(rule)
@@ -52,8 +52,11 @@ def seeded(make):
 
 def probe_data(batches):
     train = Batches(source=batches, seed=0)
-    return bench.ProbeData(
-        train=train, calibration=train.head(4), inputs=lambda batch: batch, outputs="logits"
+    return probes.ProbeData(
+        train=train,
+        calibration=train.head(4),
+        inputs=lambda batch: batch,
+        outputs=OutputFormat("logits", -1),
     )
 
 
@@ -80,7 +83,7 @@ def assert_true_to_compress(make, batches, folder, factor, skip=()):
         for option in options:
             if option.rule and unit.names[0] not in skip:
                 chosen = {unit: runner.ModuleOptimizationConfig.from_dict(option.rule)}
-                recipe = Recipes(model, runner.OptimizationConfig()).with_choices(chosen)
+                recipe = RecipeBuilder(model, runner.OptimizationConfig()).with_choices(chosen)
                 packed = runner.compress(seeded(make), recipe, batches[:4])
                 real = divergence(model, packed, batches[4:])
                 assert real / factor < option.divergence < real * factor, (unit.names, option)
@@ -108,8 +111,8 @@ def test_estimates_from_sampled_rows_and_one_probe_are_close(tmp_path, monkeypat
         model[2].weight.data *= torch.rand(4000) ** 4 * 5
         return model
 
-    monkeypatch.setattr(bench, "_MAX_PROBES", 1)
-    monkeypatch.setattr(bench, "_MAX_COLUMNS", 100)
+    monkeypatch.setattr(probes, "_MAX_PROBES", 1)
+    monkeypatch.setattr(probes, "_MAX_COLUMNS", 100)
     torch.manual_seed(1)
     batches = list(torch.randn(12, 32, 64) @ torch.randn(64, 64).mul(0.7 ** torch.arange(64)).T)
     _, table = assert_true_to_compress(make, batches, tmp_path, 2, skip=["2"])
@@ -135,9 +138,9 @@ def test_model_runs_grow_linearly_with_depth_and_are_not_repeated(tmp_path):
 @pytest.mark.parametrize("classes", [1, 10, 3000])
 def test_the_divergence_is_kullback_leibler(classes):
     model, batches = seeded(lambda: nn.Linear(8, classes)), list(3 * torch.randn(2, 50, 8))
-    reference = Reference(model, batches, "logits")
+    reference = FloatReference(model, batches, OutputFormat("logits", -1))
     squashed = nn.Sequential(model, nn.Sigmoid() if classes == 1 else nn.Softmax(1))
-    of_probabilities = Reference(squashed, batches, "probabilities")
+    of_probabilities = FloatReference(squashed, batches, OutputFormat("probabilities", -1))
     assert reference.divergence() == 0
     before = model(torch.cat(batches)).detach()
     model.weight.data += 0.03 * torch.randn_like(model.weight)
@@ -164,9 +167,9 @@ def test_own_rules_hold_beside_the_choices_and_survive_the_file(tmp_path):
     fixed = runner.OptimizationConfig(
         module_type_configs={"Linear": int8}, module_name_configs={"u*": None}
     )
-    units = open_units(model, fixed)
+    units = uncovered_units(model, fixed)
     assert [unit.names for unit in units] == [("attention",), ("grouped",)]
-    recipe = Recipes(model, fixed).with_choices(dict.fromkeys(units, int4))
+    recipe = RecipeBuilder(model, fixed).with_choices(dict.fromkeys(units, int4))
     rules = {name: recipe.get_module_config(name, m) for name, m in model.named_children()}
     assert rules == dict(table=int8, attention=int4, grouped=int4, up=None, head=int8, spare=int8)  # noqa: C408
     assert recipe.get_module_config("attention.out_proj", model.attention.out_proj) == int8

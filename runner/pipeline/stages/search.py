@@ -12,7 +12,6 @@ import attrs
 from rich import filesize
 from torch import nn
 
-from runner.compression.format.file import float_bytes
 from runner.compression.recipe.config import (
     FinetuneConfig,
     ModuleOptimizationConfig,
@@ -31,8 +30,9 @@ from runner.search.budget_search import SearchResult, Trial, within_bytes, withi
 from runner.search.cache import MeasurementCache
 from runner.search.config import SearchConfig
 from runner.search.probes import ProbeData
-from runner.search.units import Recipes, Unit, open_units
+from runner.search.units import RecipeBuilder, Unit, uncovered_units
 from runner.training.scorer import Scorer
+from runner.workload.origin import original_bytes
 from runner.workload.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class RecipeSearch:
                 "optimization=auto measures on training batches, but the data has no "
                 "train_dataloader."
             )
-        if not open_units(model, self.own_rules):
+        if not uncovered_units(model, self.own_rules):
             raise UserError(
                 "optimization=auto has nothing to choose: every module that can be compressed has "
                 "a rule of yours, or the model has none. Remove a rule, or choose "
@@ -132,9 +132,9 @@ class RecipeSearch:
         # 1. Measure what each candidate does to each unit alone.
         model = self.workload.models.load(baseline).eval()
         cache = MeasurementCache.of(self.settings, model)
-        units = open_units(model, self.own_rules)
-        recipes = Recipes(model, self.own_rules)
-        float_size = float_bytes(model)
+        units = uncovered_units(model, self.own_rules)
+        recipes = RecipeBuilder(model, self.own_rules)
+        float_size = original_bytes(model)
         table = self._measure_options(model, units, cache)
         del model
 
@@ -209,12 +209,12 @@ class RecipeSearch:
             train=train,
             calibration=calibration,
             inputs=workload.layout.inputs,
-            outputs=workload.output_format(model).kind,
+            outputs=workload.output_format(model),
         )
         options = sensitivity.measure(model, units, self.config.rules, data, cache)
         if self.config.minimize == "latency":
             benchmark = self.settings.benchmark
-            options = latency.timed(
+            options = latency.add_layer_times(
                 model,
                 units,
                 options,
@@ -249,14 +249,14 @@ class RecipeSearch:
         finetune = self.own_rules.finetune
         if finetune.epochs or finetune.from_start:
             tighter = int(budget.max_bytes * (1 - _ROOM_FOR_FINETUNING))
-            found = within_bytes(table, attempt, tighter, rest=other_bytes)
+            found = within_bytes(table, attempt, tighter, overhead_bytes=other_bytes)
             if found.met:
                 return found
-        return within_bytes(table, attempt, budget.max_bytes, rest=other_bytes)
+        return within_bytes(table, attempt, budget.max_bytes, overhead_bytes=other_bytes)
 
 
 def _recipe(
-    recipes: Recipes, units: Sequence[Unit], table: OptionTable, choice: Choice
+    recipes: RecipeBuilder, units: Sequence[Unit], table: OptionTable, choice: Choice
 ) -> OptimizationConfig:
     """Join one choice for each unit to the user's rules, without their fine-tuning."""
     chosen: dict[Unit, ModuleOptimizationConfig | None] = dict.fromkeys(units)
