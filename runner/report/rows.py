@@ -73,6 +73,13 @@ class FileRow:
     speedup_interval: tuple[float, float] | None = None
     marks: str = ""
 
+    @property
+    def is_slower(self) -> bool:
+        """Whether the file is slower than the float model, beyond the noise that is known."""
+        if self.speedup_interval:
+            return round(self.speedup_interval[1], 2) < 1
+        return self.speedup is not None and round(self.speedup.mean, 2) < 1
+
 
 def float_row(recipe: Recipe) -> FileRow:
     baselines = [run.result.baseline for run in recipe.runs if run.result]

@@ -74,6 +74,20 @@ def test_the_runs_table_has_a_row_for_each_file(shown):
     assert output.splitlines()[-3:] == [f"  outputs/run/{name}" for name in files]
 
 
+@pytest.mark.parametrize("width", [60, 80, 120])
+def test_a_narrow_terminal_breaks_no_figure(shown, runs, capsys, monkeypatch, width):
+    monkeypatch.setenv("COLUMNS", str(width))
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    outputs = [shown(BOTH)]
+    sweep_table.show_report(runs)
+    outputs.append(capsys.readouterr().out)
+    for output in outputs:
+        rules = re.findall("─+", output)
+        assert rules and all(len(rule) <= width for rule in rules)
+        for figure in ("0.9300", "+/-0.0042", "0.9820", "160 bytes", "2.50x", "1.51-1.60"):
+            assert figure in output
+
+
 def test_a_drop_is_positive_when_a_lower_score_is_better(shown):
     result = make_result(make_file("model.safetensors", score=1.25), mode="min")
     assert "1.2500 0.3000" in words_of_row(shown(result), "model.safetensors")
