@@ -166,7 +166,7 @@ def search_curve(search: ReportedSearch, metric: str) -> Chart | None:
 
 def sensitivity(module: ModuleSensitivity) -> Chart | None:
     """Plot the divergence of each of a module's candidates against its size."""
-    dots = []
+    dots: list[Dot] = []
     for candidate in module.candidates:
         # A candidate that changes nothing has no place on a log scale.
         if not 0 < candidate.value < math.inf:

@@ -140,11 +140,11 @@ def _notes(runs: Sequence[ListedRun]) -> list[str]:
                 labels_by_note[note.text].append(run.label)
 
     lines = []
-    for note, labels in list(labels_by_note.items())[:_MOST_NOTES]:
+    for text, labels in list(labels_by_note.items())[:_MOST_NOTES]:
         where = escape_line(labels[0])
         if len(labels) > 1:
             where += f" and {len(labels) - 1} more"
-        lines.append(f"Note on {where}: {note}")
+        lines.append(f"Note on {where}: {text}")
     if len(labels_by_note) > _MOST_NOTES:
         lines.append(f"The report has {len(labels_by_note) - _MOST_NOTES} more notes.")
     return lines

@@ -26,7 +26,7 @@ def sweep_memory(root: Path) -> list[tuple[float, float]]:
     command, found = [sys.executable, "-u", "-m", "runner", *arguments], []
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as sweep:
         for line in sweep.stdout:
-            if line.startswith("Exporting and timing"):
+            if line.startswith("Timing"):
                 # The sweep's process and the job's each have a marker there.
                 pids = {marker.name for marker in root.glob(".running/*/*")}
                 [job] = pids - {str(sweep.pid)}

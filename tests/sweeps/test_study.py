@@ -5,10 +5,14 @@ import optuna
 import pytest
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra_plugins.shrink_runner._space import distribution
+from hydra_plugins.shrink_runner._outcomes import show_best_trials, tell_outcome
+from hydra_plugins.shrink_runner._space import distribution, trial_overrides
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
+from runner.runs.result import Invocation
+from runner.sweeps.jobs import Job
 from tests.command import QUICK, Running, run
+from tests.report.made_up import make_file, write_run
 from tests.sweeps.project import FAULTY, results
 
 OPTUNA = ("-m", "hydra/sweeper=optuna")
@@ -32,7 +36,7 @@ def test_a_killed_study_goes_on_and_is_judged_on_validation(folder):
     running.wait()
     [interrupted] = study_in(folder).trials
 
-    run(folder, *search)
+    output = run(folder, *search).output
     study, found = study_in(folder), results(folder)
     assert study.trials[0].params == interrupted.params
     assert len(study.trials) == len(found) == 3
@@ -42,6 +46,8 @@ def test_a_killed_study_goes_on_and_is_judged_on_validation(folder):
         assert result["stages"]["train"] == ("ran" if trial.number else "resumed")
     best = yaml.safe_load((folder / "outputs/optimization_results.yaml").read_text())["best"]
     assert {entry["trial"] for entry in best} == {trial.number for trial in study.best_trials}
+
+    assert output.partition("The best trial")[2].count(" (model.safetensors): ") == len(best)
 
     assert "0 trials to go" in run(folder, *search).output
 
@@ -59,6 +65,26 @@ def test_failed_trials_do_not_end_a_study_and_a_loss_is_minimised(folder):
     assert len(study.trials) == 6 and states == {"2": "COMPLETE", "8": "COMPLETE", "99": "FAIL"}
     losses = [r["optimized"]["val_score"] for r in results(folder).values() if "optimized" in r]
     assert study.best_trial.user_attrs["objectives"]["val_score"] == min(losses) < max(losses)
+
+
+def test_a_best_trial_names_the_file_of_its_size_and_of_its_latency(tmp_path, capsys):
+    root = tmp_path
+    directory = write_run(root, "a", size=100, latency=3.0, onnx=make_file(size=160, latency=0.5))
+    job = Job(overrides=[], invocation=Invocation(), root=root, directory=directory)
+    study = optuna.create_study(directions=["minimize", "minimize"])
+    tell_outcome(study, study.ask(), job, ("bytes", "latency_ms"))
+    show_best_trials(study, root)
+    assert "bytes 100 (model.safetensors), latency_ms 0.5 (model.onnx)" in capsys.readouterr().out
+
+
+def test_a_trial_that_was_killed_half_drawn_keeps_its_values_and_gets_the_rest():
+    space = {"a": IntDistribution(2, 8, step=3), "b": FloatDistribution(0.1, 1, log=True)}
+    space["c"] = CategoricalDistribution(["[1,2]", "null"])
+    trial = optuna.create_study().ask({"a": space["a"]})
+    drawn = trial.params["a"]
+    overrides = trial_overrides(trial, space)
+    assert overrides == [f"a={drawn}", f"b={trial.params['b']}", f"c={trial.params['c']}"]
+    assert trial.distributions == space
 
 
 @pytest.mark.parametrize(
