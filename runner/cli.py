@@ -18,7 +18,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.settings import check, resolved
-from runner.console import ConsoleHandler
+from runner.console import ConsoleHandler, print_error
 from runner.errors import UserError
 from runner.hydra_app import unused_overrides
 from runner.hydra_app.compose import PRIMARY, make_hydra
@@ -42,11 +42,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         print("Stopped. The same command goes on from here.", file=sys.stderr)
         raise
     except (UserError, OmegaConfBaseException) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print_error(f"Error: {error}")
         sys.exit(2)
     except (ArithmeticError, OSError) as error:
         # These name their cause; the traceback is in the run's log.
-        print(f"Failed: {error}", file=sys.stderr)
+        print_error(f"Failed: {error}")
         sys.exit(1)
     finally:
         GlobalHydra.instance().clear()

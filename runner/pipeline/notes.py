@@ -112,7 +112,8 @@ def _lost_score(result: Result) -> Iterator[Note]:
             f"The score got worse: {file.file} takes the test {result.metric} from "
             f"{result.baseline.score:.4g} to {file.score:.4g}{noise}. To lose less, give sensitive "
             "modules more bits or float inputs, set optimization.finetune.epochs, or let "
-            "optimization=auto search within an optimization.max_drop."
+            "optimization=auto search within an optimization.max_drop.",
+            "lost_score",
         )
         return
 

@@ -100,6 +100,8 @@ def _notes(result: Result) -> list[str]:
 
 
 def _what_to_ship(result: Result) -> str:
+    if result.ship and any(note.kind == "lost_score" for note in result.notes):
+        return f"Ship {result.ship}, if you can afford its loss of score."
     if result.ship:
         return f"Ship {result.ship}."
     return "Ship the float model: no usable file is clearly smaller or faster."

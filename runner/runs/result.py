@@ -11,8 +11,8 @@ from attrs import field, frozen
 # How a stage got its output: from scratch, from a checkpoint, or without any work.
 Outcome = Literal["ran", "resumed", "reused"]
 
-# These notes repeat what a table's own figures and marks show. All others have the kind "other".
-NoteKind = Literal["slower", "not_smaller", "contended", "unsteady", "other"]
+# A table that shows one of these by a figure or a mark of its own can leave the note out.
+NoteKind = Literal["lost_score", "slower", "not_smaller", "contended", "unsteady", "other"]
 
 
 def _plausible(_: object, attribute: "attrs.Attribute[Any]", value: float) -> None:
@@ -72,6 +72,7 @@ class FileFigures:
         unsteady: the timings stayed unsteady when they were taken again.
         rejected: why this file's answers can't stand for the packed model's, if so.
         unfused: why each of these compressed modules computes in float.
+        details: what the exporter says of how the file stores and computes.
     """
 
     file: str
@@ -86,6 +87,7 @@ class FileFigures:
     unsteady: bool = False
     rejected: str | None = None
     unfused: dict[str, str] = field(factory=dict)
+    details: list[str] = field(factory=list)
     sha256: str | None = None
 
 

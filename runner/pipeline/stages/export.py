@@ -37,12 +37,16 @@ def export(
         path = beside.with_suffix(exporter.suffix)
         log.info("Exporting %s", path.name)
         try:
-            exports[name] = ExportedFile(path, backends.in_file(model, exporter, path))
+            backend = backends.in_file(model, exporter, path)
         except Exception as error:
             log.debug("The export failed", exc_info=True)
             path.unlink(missing_ok=True)
             cause = " ".join(str(error).split())[:600] or type(error).__name__
             exports[name] = FailedExport(cause, transient=_is_transient(error))
+            continue
+        for note in backend.notes:
+            log.info("%s: %s", path.name, note)
+        exports[name] = ExportedFile(path, backend)
     return exports
 
 

@@ -95,8 +95,9 @@ def measure(
             continue
         quality = scores.of_backend(file.backend, tolerance)
         figures = _file_figures(file.path, file.backend.name, quality, raced)
-        entries[name] = attrs.evolve(figures, unfused=file.backend.reasons)
-        run_notes += map(Note, file.backend.notes)
+        entries[name] = attrs.evolve(
+            figures, unfused=file.backend.reasons, details=file.backend.notes
+        )
 
     files = [packed, *(entry for entry in entries.values() if isinstance(entry, FileFigures))]
     fastest = min((file for file in files if not file.rejected), key=lambda f: f.latency_ms)
