@@ -11,10 +11,12 @@ from runner.compression.runtime.dispatch import has_own_forward
 from runner.compression.runtime.kernels import Fusion, Kernel, KernelLayer
 from runner.compression.runtime.modes import RuntimeMode
 from runner.compression.tensor.activations import (
+    MIN_TOKEN_SCALE,
     InputTransform,
     apply_input,
     fake_quantize,
     input_grid,
+    token_scales,
 )
 from runner.compression.tensor.calls import (
     Inputs,
@@ -37,6 +39,7 @@ from runner.compression.tensor.packed import (
     straight_through,
     to_matrix,
 )
+from runner.compression.trials import Allowance, Option, Trial
 from runner.console import FILE_ONLY
 from runner.console.progress import track
 from runner.data.source import DataInfo, DataSource, NewInputs, Splits
@@ -51,13 +54,16 @@ from runner.workload.origin import WeightsOrigin, set_weights_origin
 
 __all__ = [  # noqa: RUF022
     # Methods
+    "Allowance",
     "CalibrationStats",
     "Codec",
     "InputTransform",
     "Layer",
     "Need",
+    "Option",
     "Pruner",
     "State",
+    "Trial",
     "apply_input",
     "clip",
     "fake_quantize",
@@ -93,9 +99,11 @@ __all__ = [  # noqa: RUF022
     "WeightsOrigin",
     "set_weights_origin",
     # Shared: packed weights and quantized inputs
+    "MIN_TOKEN_SCALE",
     "PackedInput",
     "PackedWeight",
     "input_grid",
+    "token_scales",
     # Shared: batches and nested tensors
     "Inputs",
     "call_arguments",

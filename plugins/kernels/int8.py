@@ -17,6 +17,7 @@ from runner.plugin_api import (
     from_matrix,
     input_grid,
     to_matrix,
+    token_scales,
 )
 
 from .checks import bias_of, check_images, check_rows, dtype_unsupported_reason
@@ -67,6 +68,15 @@ def _weight_levels(packed: PackedWeight) -> Tensor:
     return levels
 
 
+def _can_saturate(levels: Tensor) -> bool:
+    """Tell whether two products of 255 and these int8 weights can overflow 16 bits."""
+    if levels.dim() == 2 and levels.shape[1] % 2 == 0:
+        # A linear layer adds the products of neighbouring columns.
+        sums = levels[:, ::2].short() + levels[:, 1::2]
+        return bool((sums.abs() > 128).any())
+    return bool(((levels < -64) | (levels > 64)).any())
+
+
 class Int8(Kernel):
     """Quantize the input to 8 bits, and multiply it by an int8 weight.
 
@@ -80,12 +90,16 @@ class Int8(Kernel):
 
     priority = -20
     transforms_input = True
+    smooths = True
 
     @classmethod
     def refusal(cls, layer: KernelLayer) -> str | None:
         packed = layer.packed
-        if layer.input is None or layer.input.kind not in ("static", "dynamic"):
+        if layer.input is None or layer.input.kind not in ("static", "dynamic", "token"):
             return "the input is not 8-bit"
+        is_by_channel = layer.input.kind == "token" or packed.column_scale is not None
+        if is_by_channel and layer.kind != "linear":
+            return "only linear layers take smoothing or a scale for each token"
         if packed.codes is None or packed.table is not None or packed.scale is None:
             return "the weight is not quantized"
         if packed.scale.shape[1] > 1:
@@ -138,9 +152,7 @@ class Int8(Kernel):
         """Put the int8 weight in oneDNN's layout, and keep a plain copy only if one is needed."""
         ops = torch.ops.onednn
         self.shape = levels.shape
-        # Two products of 255 and a level of up to 64 still fit 16 bits.
-        is_small = bool(((levels >= -64) & (levels <= 64)).all())
-        self.split = not is_small and not _onednn_is_exact(255, bool(self.spatial))
+        self.split = _can_saturate(levels) and not _onednn_is_exact(255, bool(self.spatial))
         self.zeros = torch.zeros(len(levels), dtype=torch.int64)  # the weight's zero points
         if self.spatial:
             input_params = (self.input.scale, self.input.zero_point)
@@ -219,8 +231,14 @@ class Int8(Kernel):
             sample = x.new_zeros(1, *x.shape[1:], dtype=torch.uint8)
             return self._multiply(sample, 1.0, 0, None)[:0]
 
+        if self._rest.column_scale is not None:
+            x = x * self._rest.column_scale
         scale = self.input.scale
         zero_point = self.input.zero_point
+        if self.input.kind == "token":
+            scales = token_scales(x, zero_point)
+            y = self._round_and_multiply(x / scales, 1.0, zero_point, None)
+            return y.mul_(scales).add_(self.bias)
         if self.input.kind == "dynamic":
             low, high = x.aminmax()
             batch_scale, batch_zero_point = input_grid(low, high)
@@ -228,15 +246,21 @@ class Int8(Kernel):
             if not math.isfinite(scale):
                 raise UserError("The input of a dynamic int8 layer holds NaN or infinity.")
             zero_point = int(batch_zero_point)
-        rounded = (x / scale).round_().add_(zero_point).clamp_(0, 255)
+        return self._round_and_multiply(x / scale, scale, zero_point, self.bias)
+
+    def _round_and_multiply(
+        self, levels: Tensor, scale: float, zero_point: int, bias: Tensor | None
+    ) -> Tensor:
+        """Round the input's `levels` to codes, in place, and multiply them by the weight."""
+        rounded = levels.round_().add_(zero_point).clamp_(0, 255)
         if math.isnan(rounded.sum()):  # as a byte it would pass for a number
             raise UserError("The input of an int8 layer holds NaN.")
         codes = rounded.to(torch.uint8)
 
         if not self.split:
-            return self._multiply(codes, scale, zero_point, self.bias)
+            return self._multiply(codes, scale, zero_point, bias)
         # The low seven bits, and then the high bit: inputs of at most 128 can't saturate.
-        y = self._multiply(codes & 127, scale, zero_point & 127, self.bias)
+        y = self._multiply(codes & 127, scale, zero_point & 127, bias)
         return y.add_(self._multiply(codes & 128, scale, zero_point & 128, None))
 
     def _multiply(

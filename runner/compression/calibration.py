@@ -16,6 +16,7 @@ from runner.compression.attached.weights import AttachedWeight
 from runner.compression.methods import CalibrationStats
 from runner.compression.tensor.calls import Inputs, call_arguments, main_output, map_tensors
 from runner.compression.tensor.packed import to_matrix
+from runner.compression.tensor.padding import Padding
 from runner.console.progress import track
 from runner.errors import UserError
 
@@ -81,7 +82,7 @@ class Calibrator:
 
         sensitive = [weight for weight in weights if "sensitivity" in weight.stack.needs()]
         generator = torch.Generator().manual_seed(0)
-        with self._observing_inputs(weights, observe), _requiring_gradients(sensitive):
+        with self._observing_inputs(weights, observe), requiring_gradients(sensitive):
             for batch in self._each_batch("Calibrating"):
                 with torch.set_grad_enabled(bool(sensitive)):
                     outputs = self._call(batch)
@@ -153,6 +154,7 @@ class Calibrator:
         observe: Callable[[AttachedWeight, nn.Module, Tensor], None],
     ) -> Iterator[None]:
         """Put the model in eval mode, and pass each input of these weights to `observe`."""
+        padding = Padding()
 
         def hook(
             weight: AttachedWeight, name: str, module: nn.Module, args: Any, kwargs: Any
@@ -161,6 +163,8 @@ class Calibrator:
             x = x.detach()
             if x.is_nested:
                 x = torch.cat(x.unbind())
+            elif "convolution" not in weight.stack.layer.kind:
+                x = padding.strip(x)
             self._calls[weight] = self._calls.get(weight, 0) + 1
             if not x.is_floating_point() or not x.numel():
                 return
@@ -176,6 +180,7 @@ class Calibrator:
             for module in self._model.modules():
                 undo.callback(setattr, module, "training", module.training)
             self._model.eval()
+            undo.enter_context(padding.watching(self._model))
             for weight in weights:
                 for name, module, _ in weight.sites:
                     if transform_of(module) or "hessian" in weight.stack.needs():
@@ -218,7 +223,7 @@ class Calibrator:
 
 
 @contextmanager
-def _requiring_gradients(weights: Sequence[AttachedWeight]) -> Iterator[None]:
+def requiring_gradients(weights: Sequence[AttachedWeight]) -> Iterator[None]:
     """Let gradients reach these weights, even if the user froze them."""
     if weights and torch.is_inference_mode_enabled():
         raise UserError(

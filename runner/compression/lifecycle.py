@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -29,6 +29,7 @@ from runner.compression.recipe.ties import Site
 from runner.compression.runtime.convert import apply_current_mode, reset_runtime
 from runner.compression.tensor.activations import InputTransform
 from runner.compression.tensor.calls import Inputs
+from runner.compression.tuning import tune
 from runner.errors import UserError, refuse
 
 M = TypeVar("M", bound=nn.Module)
@@ -111,6 +112,7 @@ def attach(model: nn.Module, plan: Plan) -> None:
             if transform:
                 set_transform(module, transform.to(device))
                 stack.transforms.append(transform)
+                transform.bind(stack)
 
 
 def _input_transform(codec: Codec | None, site: Site) -> InputTransform | None:
@@ -155,7 +157,7 @@ def calibrate(
     sparsities = _due_sparsities(weights, progress)
 
     def fit(weight: AttachedWeight, stats: CalibrationStats) -> None:
-        for need in sorted(weight.stack.needs() - {"inputs"}):
+        for need in sorted(weight.stack.needs() - {"inputs", "trial"}):
             if getattr(stats, need) is None:
                 weight.note(f"fitted from its weights alone: calibration gave it no {need}")
         sparsity = sparsities.get(weight.stack, 0.0)
@@ -170,12 +172,15 @@ def calibrate(
             fit(weight, CalibrationStats())
         return
 
+    if isinstance(batches, Iterator) and any("trial" in one.stack.needs() for one in weights):
+        batches = list(batches)  # Trials read them a second time.
     calibrator = Calibrator(model, batches, loss)
     # Batches that can be read only once must give all Hessians in the first pass.
     max_bytes = _LAYER_GROUP_BYTES if calibrator.repeatable else math.inf
     groups = _calibration_groups(weights, max_bytes)
     if any(weight.stack.needs() or weight.stack.transforms for weight in weights):
         calibrator.first_pass(weights, [weight for weight in groups[0] if _needs_hessian(weight)])
+    tune(model, weights, batches)
     for number, layer_group in enumerate(groups):
         if number > 0:
             calibrator.measure_hessians(layer_group)

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from runner.compression.tensor.activations import InputTransform
 from runner.compression.tensor.layers import Layer
 from runner.compression.tensor.packed import PackedWeight, straight_through
+from runner.compression.trials import Trial
 
-Need = Literal["hessian", "sensitivity", "inputs"]
+Need = Literal["hessian", "sensitivity", "inputs", "trial"]
 
 
 @attrs.frozen(eq=False)
@@ -40,11 +41,13 @@ class State(nn.Module):
     Attributes:
         progress: the fraction of fine-tuning that has passed; 1 after it, or without it.
         mask: bool [rows, columns], false where the weight is pruned; None without a pruner.
+        transforms: those that the codec made for the inputs of the layers that use the weight.
     """
 
     layer: Layer
     progress: float
     mask: Tensor | None
+    transforms: list[InputTransform]
 
     def __getitem__(self, name: str) -> Tensor:
         tensor: Tensor = getattr(self, name)
@@ -109,6 +112,10 @@ class Codec(Method, ABC):
     def allocate(self, layer: Layer) -> dict[str, Tensor]:
         """Create the tensors of `state`, in their final shapes. A `Parameter` is trained."""
         return {}
+
+    def trial(self, matrix: Tensor, state: State) -> Trial:
+        """Offer options for a weight, if the codec needs a "trial". That comes before `fit`."""
+        raise NotImplementedError(f"{type(self).__name__} needs a trial, but defines none.")
 
     def fit(self, matrix: Tensor, state: State, evidence: CalibrationStats) -> Tensor:
         """Fill `state` from scratch. Return the matrix, perhaps adjusted to encode better."""

@@ -9,18 +9,21 @@ import onnx_ir as ir
 from runner.plugin_api import PackedInput
 
 from .graph import Builder, Operand, int64, operand
+from .inputs import LayerInputs
 from .layers import GraphLayer
 from .lowering import add_bias
 
 
-def lower_float(build: Builder, layer: GraphLayer) -> None:
+def lower_float(build: Builder, layer: GraphLayer, inputs: LayerInputs) -> None:
     """Quantize the input in float, and keep the weight packed where onnxruntime can use that."""
     node = layer.node
     if layer.input is not None:
-        if layer.input.kind in ("static", "dynamic"):
-            x = _fake_quantize(build, operand(node), layer.input)
-        else:
+        if layer.input.kind in ("sign", "step"):
             x = _binarize_input(build, node, layer.input)
+        else:
+            x = _fake_quantize(build, inputs.smoothed(layer), layer.input, inputs)
+            if layer.weight.packed.column_scale is not None:
+                x = build.op("Div", x, layer.weight.stored_column_scale)
         node.replace_input_with(0, x)
 
     if not layer.rows_are_outputs or not layer.weight.is_affine:
@@ -39,6 +42,8 @@ def blockwise_unsupported_reason(layer: GraphLayer) -> str | None:
         return "onnxruntime has no kernel for palettes or for sparse floats"
     if layer.input is not None and layer.input.kind in ("sign", "step"):
         return "onnxruntime has no binary kernel"
+    if layer.weight.packed.column_scale is not None:
+        return "MatMulNBits takes no smoothed weight"
     if layer.repeated:
         return "MatMulNBits does not share a weight between calls"
     if _block_size(layer) < 16:
@@ -75,7 +80,9 @@ def _blockwise_weight(build: Builder, layer: GraphLayer) -> ir.Value:
     return build.op("DequantizeLinear", codes, scale, zero_point, axis=0, block_size=block_size)
 
 
-def _fake_quantize(build: Builder, x: ir.Value, quantizer: PackedInput) -> ir.Value:
+def _fake_quantize(
+    build: Builder, x: ir.Value, quantizer: PackedInput, inputs: LayerInputs
+) -> ir.Value:
     """Round `x` to 8 bits, and return it as float32."""
     scale: Operand
     zero_point: Operand
@@ -83,6 +90,9 @@ def _fake_quantize(build: Builder, x: ir.Value, quantizer: PackedInput) -> ir.Va
         scale = np.float32(quantizer.scale)
         zero_point = np.float32(quantizer.zero_point)
         codes = build.op("QuantizeLinear", x, scale, np.uint8(quantizer.zero_point))
+    elif quantizer.kind == "token":
+        codes, scale = inputs.per_token(x, quantizer.zero_point)
+        zero_point = np.float32(quantizer.zero_point)
     else:
         codes, scale, zero_code = build.node("DynamicQuantizeLinear", x, outputs=3).outputs
         zero_point = build.cast(zero_code, np.float32)

@@ -1,11 +1,23 @@
 """Replace a layer with operators that multiply 8-bit integers."""
 
+import math
+
 import attrs
 import numpy as np
 import onnx_ir as ir
 
 from .activations import Grid
-from .graph import Array, Builder, constant_array, int64, only_reader, operand, optional_operand
+from .graph import (
+    Array,
+    Builder,
+    Operand,
+    constant_array,
+    int64,
+    only_reader,
+    operand,
+    optional_operand,
+)
+from .inputs import LayerInputs
 from .layers import GraphLayer
 
 # 2 * 255 * 64 fits the 16 bits in which x86 without VNNI adds two products.
@@ -18,7 +30,7 @@ def integer_unsupported_reason(layer: GraphLayer) -> str | None:
     node = layer.node
     if layer.input is None:
         return "its inputs are float"
-    if layer.input.kind not in ("static", "dynamic"):
+    if layer.input.kind not in ("static", "dynamic", "token"):
         return "onnxruntime has no binary kernel"
     if not layer.rows_are_outputs:
         return f"onnxruntime has no integer kernel for this {node.op_type}"
@@ -29,7 +41,9 @@ def integer_unsupported_reason(layer: GraphLayer) -> str | None:
         if not np.array_equal(weight.unscaled, nearest_int8):
             return "its weights are not 8-bit integers"
     if node.op_type == "Conv":
-        if layer.input.kind == "dynamic":
+        if weight.packed.column_scale is not None:
+            return "onnxruntime's integer convolution takes no smoothing"
+        if layer.input.kind != "static":
             return "onnxruntime's integer convolution needs static activations to be fast"
         bias = optional_operand(node, 2)
         if bias is not None and constant_array(bias) is None:
@@ -57,6 +71,17 @@ class IntegerWeight:
         self.matrix: Array = (unscaled + self._offset).astype(np.int8)
         magnitude = max(-int(self.matrix.min()), int(self.matrix.max()))
         self.can_saturate = magnitude > _MAX_SAFE_WEIGHT
+
+    def pairs_are_safe(self) -> bool:
+        """Tell whether no input can saturate the sum for any two neighbouring channels."""
+        positions = 1
+        if self.layer.node.op_type == "Conv":
+            positions = math.prod(self.layer.weight.packed.shape[2:])
+        by_channel = self.matrix.reshape(len(self.matrix), -1, positions).astype(np.int16)
+        if by_channel.shape[1] % 2:
+            return not self.can_saturate
+        sums = by_channel[:, ::2] + by_channel[:, 1::2]
+        return bool(np.abs(sums).max() <= 2 * _MAX_SAFE_WEIGHT)
 
     def store(self, *, signed: bool, shape: tuple[int, ...] | None) -> tuple[ir.Value, Array]:
         """Add the codes to the graph, and return them and their zero points, as int8 or uint8."""
@@ -103,7 +128,7 @@ class StaticLayer:
             self.node.replace_input_with(2, bias)
 
 
-def lower_static(build: Builder, layer: GraphLayer) -> StaticLayer:
+def lower_static(build: Builder, layer: GraphLayer, inputs: LayerInputs) -> StaticLayer:
     """Replace the layer, and a batch norm or bias that follows it, with one float Conv or Gemm."""
     assert layer.input is not None
     node = layer.node
@@ -128,7 +153,7 @@ def lower_static(build: Builder, layer: GraphLayer) -> StaticLayer:
         new_node.attributes.update(node.attributes)
         result = new_node.outputs[0]
     else:
-        new_node, result = _add_gemm(build, operand(node), parameters)
+        new_node, result = _add_gemm(build, inputs.smoothed(layer), parameters)
         if bias is None:
             result = add_bias(build, result, node)
     build.replace(old_result, result)
@@ -137,7 +162,7 @@ def lower_static(build: Builder, layer: GraphLayer) -> StaticLayer:
     return StaticLayer(node=new_node, weight=weight, shape=shape, grid=grid, scale=scale, bias=bias)
 
 
-def lower_dynamic(build: Builder, layer: GraphLayer) -> None:
+def lower_dynamic(build: Builder, layer: GraphLayer, inputs: LayerInputs) -> None:
     """Replace a matrix product with an integer one that quantizes its input on each call."""
     weight = IntegerWeight(layer)
     # The inputs' zero point can be anywhere, so no calibration could rule out saturation.
@@ -145,13 +170,35 @@ def lower_dynamic(build: Builder, layer: GraphLayer) -> None:
     if np.ptp(zero_point) == 0:
         zero_point = zero_point[0]
 
-    quantize = build.node("DynamicQuantizeLinear", operand(layer.node), outputs=3)
+    quantize = build.node("DynamicQuantizeLinear", inputs.smoothed(layer), outputs=3)
     input_codes, input_scale, input_zero_point = quantize.outputs
     sums = build.op("MatMulInteger", input_codes, codes, input_zero_point, zero_point)
     float_sums = build.cast(sums, np.float32)
     scale = build.op("Mul", input_scale, weight.scale)
     product = build.op("Mul", float_sums, scale)
     build.replace(layer.node.outputs[0], add_bias(build, product, layer.node))
+
+
+def lower_per_token(build: Builder, layer: GraphLayer, inputs: LayerInputs) -> None:
+    """Replace a matrix product with an integer one that quantizes each token of its input."""
+    assert layer.input is not None
+    weight = IntegerWeight(layer)
+    codes, zero_point = weight.store(signed=weight.pairs_are_safe(), shape=None)
+    if np.ptp(zero_point) == 0:
+        zero_point = zero_point[0]
+
+    input_codes, input_scales = inputs.per_token(inputs.smoothed(layer), layer.input.zero_point)
+    input_zero_point = np.uint8(layer.input.zero_point)
+    sums = build.op("MatMulInteger", input_codes, codes, input_zero_point, zero_point)
+    scales = build.op("Mul", input_scales, weight.scale)
+    product = build.op("Mul", build.cast(sums, np.float32), scales)
+
+    # onnxruntime fuses all this, and an Add that follows too: but then it scales what is added.
+    bias, old_result = _find_constant_bias(layer.node, len(weight.matrix))
+    terms: list[Operand] = [bias]
+    if bias is None:
+        terms = list(layer.node.inputs[2:])
+    build.replace(old_result, build.op("Sum", product, *terms))
 
 
 def add_bias(build: Builder, product: ir.Value, node: ir.Node, op_type: str = "Add") -> ir.Value:

@@ -74,6 +74,8 @@ def _unfused_reason(layer: GraphLayer) -> str:
     if layer.node.op_type == "Gather":
         return "its table is decoded when the file loads"
     reason = integer_unsupported_reason(layer)
+    if layer.input is None and layer.weight.packed.column_scale is not None:
+        return "its inputs are float"
     if reason is not None and layer.node.op_type in ("MatMul", "Gemm") and layer.rows_are_outputs:
         reason = blockwise_unsupported_reason(layer)
     return reason or "onnxruntime did not fuse it"

@@ -11,8 +11,15 @@ from .activations import IntegerRegion
 from .calibration import Observer, RangeObserver, SaturationObserver, observe
 from .float_lowering import lower_float
 from .graph import Builder, operand, sort_and_prune
+from .inputs import LayerInputs
 from .layers import ExportedWeight, GraphLayer, find_layers
-from .lowering import StaticLayer, integer_unsupported_reason, lower_dynamic, lower_static
+from .lowering import (
+    StaticLayer,
+    integer_unsupported_reason,
+    lower_dynamic,
+    lower_per_token,
+    lower_static,
+)
 
 _MAX_LISTED_MODULES = 3
 
@@ -28,15 +35,18 @@ def rewrite(
     layers, stored_weights = find_layers(build, weights)
 
     # 1. Give each layer the best operators that onnxruntime has for it.
+    inputs = LayerInputs(build)
     static_layers = []
     for index, layer in enumerate(layers):
         build.layer_index = index
         if layer.input is None or integer_unsupported_reason(layer) is not None:
-            lower_float(build, layer)
+            lower_float(build, layer, inputs)
         elif layer.input.kind == "dynamic":
-            lower_dynamic(build, layer)
+            lower_dynamic(build, layer, inputs)
+        elif layer.input.kind == "token":
+            lower_per_token(build, layer, inputs)
         else:
-            static_layers.append(lower_static(build, layer))
+            static_layers.append(lower_static(build, layer, inputs))
     build.layer_index = None
     sort_and_prune(model)
 
@@ -88,7 +98,7 @@ def _can_saturate(layer: StaticLayer) -> bool:
     groups = layer.node.attributes.get_int("group", 1)
     is_depthwise = group_channels == 1 and groups == outputs and groups > 1
     # onnxruntime's depthwise kernels add in 32 bits.
-    return layer.weight.can_saturate and not is_depthwise
+    return not is_depthwise and not layer.weight.pairs_are_safe()
 
 
 def _uint8_note(modules: list[str]) -> str:

@@ -117,6 +117,12 @@ class StoredWeight:
         return self._store_floats(self.scale, "scale")
 
     @cached_property
+    def stored_column_scale(self) -> ir.Value:
+        """float32 [columns], for a weight that has a column scale."""
+        assert self.packed.column_scale is not None
+        return self._store_floats(_float_array(self.packed.column_scale), "column_scale")
+
+    @cached_property
     def stored_zero_point(self) -> ir.Value:
         """uint8: [1, 1] if all zero points are the same, else shaped like `zero_point`."""
         if np.ptp(self.zero_point) == 0:
@@ -208,6 +214,8 @@ class StoredWeight:
         if self.packed.scale is not None:
             scale = self._broadcast(self.stored_scale, self.scale.shape, indices)
             weight = build.op("Mul", weight, scale)
+        if self.packed.column_scale is not None:
+            weight = build.op("Mul", weight, self.stored_column_scale)
         return weight
 
     def _broadcast_zero_point(self, indices: ir.Value | None) -> ir.Value:

@@ -44,6 +44,13 @@ class FrozenWeight(nn.Module):
         """Whether the floats and codes have been dropped."""
         return callable(self._source)
 
+    @property
+    def column_scale(self) -> Tensor | None:
+        """The packed weight's `column_scale`."""
+        if callable(self._source):
+            return self._source().column_scale
+        return self._source.column_scale
+
     def release(self, parameter: nn.Parameter, source: Callable[[], PackedWeight]) -> None:
         """Empty the parameter and drop the codes. `source` rebuilds them on demand."""
         self._source = source

@@ -17,7 +17,7 @@ from runner.compression.attached.shadow import (
     transform_of,
 )
 from runner.compression.attached.stack import Stack
-from runner.compression.tensor.activations import InputTransform
+from runner.compression.tensor.activations import InputTransform, SmoothedInput
 from runner.compression.tensor.packed import PackedInput, PackedWeight
 from runner.errors import UserError
 
@@ -98,7 +98,7 @@ def freeze(weight: AttachedWeight) -> None:
     for name, module, parameter in weight.sites:
         transform = transform_of(module)
         packed_input = None
-        if transform is not None:
+        if transform is not None and not transform.stays_float():
             packed_input = transform.packed()
             if packed_input is None:
                 log.warning("%s was never called in calibration, so its input stays float.", name)
@@ -114,6 +114,8 @@ def install(
     transform = None
     if packed_input is not None:
         transform = InputTransform(packed_input)
+        if frozen.column_scale is not None:
+            transform = SmoothedInput(packed_input, frozen.column_scale)
         transform.progress = 1.0
     set_transform(module, transform)
 

@@ -34,12 +34,14 @@ class WeightRecord:
     scale: tuple[Positive, ...] | None = None
     zero_point: tuple[Positive, ...] | None = None
     group_size: Positive | None = None
+    column_scale: bool = False
 
 
 def encode_weight(packed: PackedWeight) -> tuple[WeightRecord, bytes]:
     """Return a weight's record and its bytes.
 
-    The parts, in order: mask, codes or values of the kept places, table, scale, zero point.
+    The parts, in order: mask, codes or values of the kept places, table, scale, zero point,
+    column scale.
     """
     packed = packed.to("cpu")
     entries = codes_or_values(packed)
@@ -59,6 +61,8 @@ def encode_weight(packed: PackedWeight) -> tuple[WeightRecord, bytes]:
         parts.append(_encode_numbers(packed.scale))
     if packed.zero_point is not None:
         parts.append(streams.encode(packed.zero_point.numpy().ravel(), packed.bits))
+    if packed.column_scale is not None:
+        parts.append(_encode_numbers(packed.column_scale))
 
     record = WeightRecord(
         shape=packed.shape,
@@ -70,6 +74,7 @@ def encode_weight(packed: PackedWeight) -> tuple[WeightRecord, bytes]:
         scale=_shape_of(packed.scale),
         zero_point=_shape_of(packed.zero_point),
         group_size=packed.group_size,
+        column_scale=packed.column_scale is not None,
     )
     return record, frame(*parts)
 
@@ -131,6 +136,8 @@ def _decode_parts(
     if record.zero_point:
         symbols = streams.decode(next(parts), record.bits, math.prod(record.zero_point))
         fields["zero_point"] = torch.from_numpy(symbols).reshape(record.zero_point)
+    if record.column_scale:
+        fields["column_scale"] = _decode_numbers(next(parts), columns).float()
     return PackedWeight(
         shape=record.shape,
         axis=record.axis,

@@ -293,6 +293,8 @@ def _kernel_forward(kernel: Kernel, layer: KernelLayer) -> Forward:
 
 def _unsupported_reason(cls: type[Kernel], layer: KernelLayer, mode: RuntimeMode) -> str | None:
     """Say why a kernel can't stand in for this layer, whatever its weight. None if it can."""
+    if layer.packed.column_scale is not None and not cls.smooths:
+        return "the weight is smoothed"
     if not cls.computes:
         if mode == RuntimeMode.INFERENCE_AUTO:
             return "it only stores weights"

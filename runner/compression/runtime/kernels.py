@@ -45,12 +45,14 @@ class Kernel:
         transforms_input: it applies `layer.input` itself. Otherwise that is done before the call.
         computes: false for a kernel that only stores the weight, which the module's own forward
             then decodes on each call. Such a kernel needs no `forward`, and fits any layer.
+        smooths: it knows a weight's `column_scale`. Other kernels are not offered such a weight.
     """
 
     modes: ClassVar[int] = RuntimeMode.CPU | RuntimeMode.INFERENCE_AUTO
     priority: ClassVar[int] = 0
     transforms_input: ClassVar[bool] = False
     computes: ClassVar[bool] = True
+    smooths: ClassVar[bool] = False
 
     @classmethod
     def refusal(cls, layer: KernelLayer) -> str | None:

@@ -1,6 +1,7 @@
 """What a compressed layer does to its input."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from runner.compression.tensor.packed import PackedInput, clip, straight_through
 
 _MAX_CODE = 255
+# The scale of a token that is all zeros.
+MIN_TOKEN_SCALE = 2.0**-100
 
 
 def input_grid(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,6 +23,16 @@ def input_grid(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     return scale, zero_point
 
 
+def token_scales(x: Tensor, zero_point: int) -> Tensor:
+    """Return float32 [..., 1]: the least scale that fits each vector around `zero_point`."""
+    x = x.detach().float()
+    # Products, not quotients, which some devices and runtimes would turn into products.
+    scales = x.amax(dim=-1, keepdim=True) * (1 / (_MAX_CODE - zero_point))
+    if zero_point:
+        scales = torch.maximum(scales, x.amin(dim=-1, keepdim=True) * (-1 / zero_point))
+    return scales.clamp(min=MIN_TOKEN_SCALE)
+
+
 def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     """Round to 8 bits and back. Gradients pass straight through, except where `x` is clipped."""
     levels = (x.detach().float() / scale).round_()
@@ -30,8 +43,19 @@ def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     return straight_through(x, rounded)
 
 
-def apply_input(packed: PackedInput, x: Tensor) -> Tensor:
-    """Quantize or binarize `x` as `packed` says. Kernels and exporters have to match this."""
+def apply_input(packed: PackedInput, x: Tensor, column_scale: Tensor | None = None) -> Tensor:
+    """Quantize or binarize `x` as `packed` says. Kernels and exporters have to match this.
+
+    `column_scale` is that of the layer's weight, if it has one.
+    """
+    if column_scale is not None:
+        factors = column_scale.float()
+        return (apply_input(packed, x.float() * factors) / factors).to(x.dtype)
+
+    if packed.kind == "token":
+        scales = token_scales(x, packed.zero_point)
+        return fake_quantize(x, scales, scales.new_full((), packed.zero_point))
+
     if packed.kind == "static":
         # A tensor divisor: CUDA would multiply by the reciprocal of a Python number.
         scale = torch.full((), packed.scale, dtype=torch.float32, device=x.device)
@@ -79,8 +103,15 @@ class InputTransform(nn.Module):
         self.progress: float | None = None
         self.bypassed = False
 
+    def bind(self, state: Any) -> None:
+        """Take note of the `State` of the layer's weight, if the transform depends on it."""
+
     def observe(self, x: Tensor) -> None:
         """Look at one batch of the float model's inputs to this layer."""
+
+    def stays_float(self) -> bool:
+        """Tell whether the codec chose to leave this input as it is."""
+        return False
 
     def packed(self) -> PackedInput | None:
         """Return the final form, or None if that depends on inputs and none were seen."""
@@ -91,3 +122,16 @@ class InputTransform(nn.Module):
 
     def extra_repr(self) -> str:
         return self.fixed.kind
+
+
+class SmoothedInput(InputTransform):
+    """Applies a fixed `PackedInput` in front of a weight that has a `column_scale`."""
+
+    column_scale: Tensor
+
+    def __init__(self, fixed: PackedInput, column_scale: Tensor) -> None:
+        super().__init__(fixed)
+        self.register_buffer("column_scale", column_scale, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return apply_input(self.fixed, x, self.column_scale)

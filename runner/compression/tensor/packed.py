@@ -77,6 +77,8 @@ class PackedWeight:
             may be short. Without `group_size` there is one group.
         zero_point: uint8, shaped like `scale`, or [1, 1].
         mask: bool [rows, columns]; false where the weight is pruned.
+        column_scale: float [columns], a further factor of each column, for smoothing. An 8-bit
+            input is multiplied by it before it is rounded, so that codes meet codes.
     """
 
     shape: tuple[int, ...]
@@ -91,6 +93,15 @@ class PackedWeight:
     zero_point: Tensor | None = None
     group_size: int | None = None
     mask: Tensor | None = None
+    column_scale: Tensor | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.column_scale = None  # Models pickled by the first release come without it.
+        for name, value in state.items():
+            setattr(self, name, value)
 
     def matrix(self) -> Tensor:
         """Decode the weight to float32 [rows, columns]."""
@@ -105,6 +116,8 @@ class PackedWeight:
                 matrix -= per_column(self.zero_point, self.group_size, matrix.shape[1])
         if self.scale is not None:
             matrix *= per_column(self.scale, self.group_size, matrix.shape[1])
+        if self.column_scale is not None:
+            matrix *= self.column_scale
         if self.mask is not None:
             matrix = matrix.masked_fill(~self.mask, 0.0)
         return matrix
@@ -121,6 +134,8 @@ class PackedWeight:
         if self.values is not None:
             return attrs.evolve(self, values=matrix.clone()).masked(self.mask)
         columns = matrix.shape[1]
+        if self.column_scale is not None:
+            matrix = matrix / self.column_scale
         if self.scale is None:
             levels = matrix.clone()
         else:
@@ -184,6 +199,12 @@ class PackedWeight:
         for name, part in (("scale", self.scale), ("zero_point", self.zero_point)):
             if part is not None and part.shape not in ((rows, groups), (1, groups), (1, 1)):
                 return f"{name} must have shape [{rows} or 1, {groups}]"
+
+        factors = self.column_scale
+        if factors is not None:
+            is_positive = bool(((factors > 0) & factors.isfinite()).all())
+            if self.codes is None or factors.shape != (columns,) or not is_positive:
+                return f"column_scale needs codes, and must be {columns} positive numbers"
         return None
 
     def to(self, device: torch.device | str) -> "PackedWeight":
@@ -216,11 +237,13 @@ class PackedInput:
 
     static: `(clamp(round(x / scale) + zero_point, 0, 255) - zero_point) * scale`, ties to even.
     dynamic: the same, with the scale and zero point of ONNX's DynamicQuantizeLinear.
+    token: the same, with a scale for each vector on the last axis: the least that fits it
+        around `zero_point`. A zero point of 0 clips negative values.
     sign: +1 where x >= 0, else -1; a convolution pads with `pad_value`.
     step: 1 where x > `threshold`, else 0; a convolution pads with `pad_value`.
     """
 
-    kind: Literal["static", "dynamic", "sign", "step"]
+    kind: Literal["static", "dynamic", "token", "sign", "step"]
     scale: float = 1.0
     zero_point: int = 0
     threshold: float = 0.0
