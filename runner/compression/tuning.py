@@ -11,7 +11,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from runner.compression.attached.report import add_note
+from runner.compression.attached.report import set_status, status_of
 from runner.compression.attached.shadow import input_keyword, input_of, transform_of
 from runner.compression.attached.weights import AttachedWeight
 from runner.compression.calibration import requiring_gradients
@@ -58,7 +58,7 @@ def tune(model: nn.Module, weights: Sequence[AttachedWeight], batches: Iterable[
         trial.adopt(index)
         for name, module, _ in weight.sites:
             log.debug("%s: %s, divergence %.2g", name, own[index].name, own[index].divergence)
-            add_note(module, own[index].name)
+            set_status(module, attrs.evolve(status_of(module), choice=own[index].name))
 
 
 class _BackwardPasses:

@@ -106,6 +106,7 @@ class ModuleFigures:
     Attributes:
         skipped: why it is float.
         note: what of its rule was not done.
+        choice: the form that tuning chose for it.
         kernel, no_kernel: what runs it on the backend of `Result.optimized`, or why nothing does.
     """
 
@@ -120,6 +121,7 @@ class ModuleFigures:
     skipped: str | None = None
     note: str | None = None
     no_kernel: str | None = None
+    choice: str | None = None
 
 
 @frozen(kw_only=True)

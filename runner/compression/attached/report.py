@@ -20,6 +20,7 @@ class ModuleReport:
         bytes: of the module's own tensors. A tied weight counts at its first module.
         skipped: why the module stays float.
         note: where a compressed module did not get all that its rule asks for.
+        choice: the form that tuning chose for the module.
     """
 
     name: str
@@ -32,6 +33,7 @@ class ModuleReport:
     kernel: str | None = None
     skipped: str | None = None
     note: str | None = None
+    choice: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -42,6 +44,15 @@ class ModuleStatus:
     methods: list[str] = attrs.field(factory=list)
     skipped: str | None = None
     note: str | None = None
+    choice: str | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Models pickled by the first release come without a choice.
+        for name, value in ({"choice": None} | state).items():
+            object.__setattr__(self, name, value)
 
     def report(
         self, name: str, kind: str, *, bits: int, sparsity: float, size: int

@@ -14,6 +14,7 @@ PRESETS = Path(runner_conf.__file__).parent / "optimization"
 # Untrained weights are uniform, which is the worst case for entropy coding.
 SMALLER_BY = {
     "int8": 3.6,
+    "int8_tuned": 3.4,
     "int4": 6,
     "int4_round": 6,
     "int4_qat": 7,
