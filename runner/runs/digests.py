@@ -1,4 +1,4 @@
-"""Digests of what a config points at: data files, weights and the user's source code."""
+"""Digest what a config names: data files, weights and the user's source code."""
 
 import ast
 import hashlib
@@ -7,20 +7,30 @@ import os
 import sys
 import sysconfig
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
+import attrs
+
+from runner.system import file_watch
 from runner.system.atomic import write_text
 
-# An upgrade of one of these must not orphan the runs that are under way.
-_OURS = {"runner", "runner_plugins", "torch", "lightning", "torchmetrics", "transformers"}
+# Our own configs name these, so an upgrade of one must not change a fingerprint.
+OURS = {"runner", "runner_plugins", "torch", "lightning", "torchmetrics", "transformers"}
+# A file that changed a moment ago could change again within the same timestamp.
+SETTLING_SECONDS = 2
 _INSTALLED = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")}
 _REMEMBER_FROM_BYTES = 64 << 20
 _NOT_CONTENT = {"__pycache__", "lightning_logs", "Thumbs.db"}
+
+_shared: ContextVar["Snapshot | None"] = ContextVar("snapshot", default=None)
+# The folders that users' code has put on `sys.path`. A new process would not search them.
+_added_to_path: set[Path] = set()
 
 
 def of_value(value: Any) -> str:
@@ -32,18 +42,114 @@ def of_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def of_path(path: Path, output_root: Path) -> str:
-    """The content of a file or folder. For a large one it is remembered until a file is touched."""
-    files = sorted(_walk(path, output_root.resolve())) if path.is_dir() else [path]
-    stats = [file.stat() for file in files]
-    marks = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
-    memo = output_root / ".digests" / of_value([files, marks])
+def marks(status: os.stat_result) -> list[int]:
+    """Return the figures of a file that change whenever it is written."""
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def is_content(name: str) -> bool:
+    return not name.startswith(".") and name not in _NOT_CONTENT
+
+
+def is_path(text: str) -> bool:
+    """Whether a config value names a file or a folder that exists."""
+    try:
+        path = Path(text).expanduser()
+        return bool(text.strip("/\\~")) and (path.is_file() or path.is_dir())
+    except (OSError, ValueError, RuntimeError):
+        return False
+
+
+@attrs.frozen
+class _Content:
+    """`digest` is None if there is no such path."""
+
+    digest: str | None
+    marks: dict[Path, list[int]]
+
+
+class Snapshot:
+    """Digests that are each taken once, so that a folder is walked once and they stay put."""
+
+    def __init__(self) -> None:
+        self._paths: dict[tuple[str, Path], _Content] = {}
+        self._sources: dict[str, str | None] = {}
+
+    def of_path(self, text: str, output_root: Path) -> str | None:
+        """Digest the file or folder that a config value names; None if it names none."""
+        if (text, output_root) not in self._paths:
+            self._paths[text, output_root] = _look_at(text, output_root)
+        return self._paths[text, output_root].digest
+
+    def of_source(self, target: str) -> str | None:
+        if target not in self._sources:
+            with file_watch.paused():
+                self._sources[target] = _of_source(target)
+        return self._sources[target]
+
+    def take_in(self, is_own: Callable[[Path, bool], bool]) -> None:
+        """Digest again each path in which only the run's own files have changed.
+
+        `is_own` gets a file's absolute path, and whether the file is new.
+        """
+        for key, before in self._paths.items():
+            now = _look_at(*key, before)
+            changed = [
+                file
+                for file in {*before.marks, *now.marks}
+                if before.marks.get(file) != now.marks.get(file)
+            ]
+            if all(is_own(file.absolute(), file not in before.marks) for file in changed):
+                self._paths[key] = now
+
+
+def snapshot() -> Snapshot:
+    """Return the snapshot of the enclosing `one_snapshot` block, or else a new one."""
+    return _shared.get() or Snapshot()
+
+
+@contextmanager
+def one_snapshot() -> Iterator[None]:
+    """Let all fingerprints in the block see files and code as the first of them did."""
+    token = _shared.set(Snapshot())
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
+def leave_out_additions_to(search_path: list[str]) -> None:
+    """Keep what was added to `sys.path` since it was `search_path` out of later fingerprints."""
+    before = {Path(folder).resolve() for folder in (*search_path, ".")}
+    _added_to_path.update({Path(folder).resolve() for folder in sys.path} - before)
+
+
+def _look_at(text: str, output_root: Path, before: _Content | None = None) -> _Content:
+    if not is_path(text):
+        return _Content(None, {})
+    path = Path(text).expanduser()
+    with file_watch.paused():
+        files = [path]
+        if path.is_dir():
+            files = sorted(_walk(path, output_root.resolve()))
+        statuses = {file: file.stat() for file in files}
+        file_marks = {file: marks(status) for file, status in statuses.items()}
+        if before is not None and before.digest is not None and before.marks == file_marks:
+            return before
+        return _Content(_of_files(path, statuses, output_root), file_marks)
+
+
+def _of_files(path: Path, statuses: dict[Path, os.stat_result], output_root: Path) -> str:
+    """Hash the files of `path`. For large ones the digest is kept until a file is touched."""
+    key = of_value([list(statuses), [marks(status) for status in statuses.values()]])
+    memo = output_root / ".digests" / key
     with suppress(OSError):
         return memo.read_text()
-    digest = of_value([(file.relative_to(path).as_posix(), of_file(file)) for file in files])
-    # A file that changed a moment ago could change again within the same timestamp.
-    settled = all(stat.st_ctime < time.time() - 2 for stat in stats)
-    if settled and sum(stat.st_size + 4096 for stat in stats) >= _REMEMBER_FROM_BYTES:
+
+    digest = of_value([(file.relative_to(path).as_posix(), of_file(file)) for file in statuses])
+    settled = all(status.st_ctime < time.time() - SETTLING_SECONDS for status in statuses.values())
+    size = sum(status.st_size + 4096 for status in statuses.values())
+    if settled and size >= _REMEMBER_FROM_BYTES:
         with suppress(OSError):
             write_text(memo, digest)
     return digest
@@ -57,22 +163,18 @@ def _walk(folder: Path, output_root: Path) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if _is_content(name))
-        paths = (Path(parent, name) for name in files if _is_content(name))
+        folders[:] = sorted(name for name in folders if is_content(name))
+        paths = (Path(parent, name) for name in files if is_content(name))
         yield from filter(Path.is_file, paths)
 
 
-def _is_content(name: str) -> bool:
-    return not name.startswith(".") and name not in _NOT_CONTENT
-
-
-def of_source(target: str) -> str | None:
-    """The code behind a dotted name, found without importing it.
+def _of_source(target: str) -> str | None:
+    """Digest the code behind a dotted name, without importing it.
 
     That is its file and every file of the user's that it imports, or a whole installed package.
     """
     top = target.split(".")[0]
-    if top in _OURS or top in sys.stdlib_module_names:
+    if top in OURS or top in sys.stdlib_module_names:
         return None
     files: dict[str, str] = {}
     queue = [target]
@@ -83,7 +185,7 @@ def of_source(target: str) -> str | None:
             origin = Path(spec.origin)
             if not any(origin.is_relative_to(folder) for folder in _INSTALLED):
                 files[spec.name] = of_file(origin)
-                queue += [n for n in _imports(origin, spec.parent) if n not in queue]
+                queue += [other for other in imports_in(origin, spec.parent) if other not in queue]
             elif spec.name == top:
                 members = origin.parent.rglob("*.py") if spec.parent else [origin]
                 files[top] = of_value([of_file(member) for member in sorted(members)])
@@ -93,33 +195,47 @@ def of_source(target: str) -> str | None:
 
 
 def _specs(name: str) -> Iterator[ModuleSpec]:
-    """The packages and the module along a dotted name."""
+    """Yield the packages and the module along a dotted name."""
     top, *rest = name.split(".")
     if top == "__main__":
         yield ModuleSpec(top, None, origin=getattr(sys.modules[top], "__file__", None))
         return
-    try:
-        spec = None if top in _OURS else find_spec(top)
-    except (ImportError, ValueError):
-        return
+    spec = _top_spec(top)
     while spec:
         yield spec
         if not rest or spec.submodule_search_locations is None:
             return
         # Asked by its last name, because a namespace package looks its parent up in sys.modules.
-        found = PathFinder.find_spec(rest[0], list(spec.submodule_search_locations))
+        part = rest.pop(0)
+        found = PathFinder.find_spec(part, list(spec.submodule_search_locations))
         if found is None:
             return
-        folder = Path(next(iter(spec.submodule_search_locations)), rest[0])
-        spec = ModuleSpec(f"{spec.name}.{rest.pop(0)}", None, origin=found.origin)
+        folder = Path(next(iter(spec.submodule_search_locations)), part)
+        spec = ModuleSpec(f"{spec.name}.{part}", None, origin=found.origin)
         if found.submodule_search_locations is not None:
             spec.submodule_search_locations = [str(folder)]
 
 
-def _imports(file: Path, package: str | None) -> Iterator[str]:
+def _top_spec(name: str) -> ModuleSpec | None:
+    if name in OURS:
+        return None
+    try:
+        spec = find_spec(name)
+    except (ImportError, ValueError):
+        return None
+    if spec is None:
+        return None
+    place = next(iter(spec.submodule_search_locations or []), spec.origin)
+    if place and Path(place).parent.resolve() in _added_to_path:
+        return None
+    return spec
+
+
+def imports_in(file: Path, package: str | None) -> Iterator[str]:
+    """Yield the dotted names that a source file imports, also inside its functions."""
     try:
         tree = ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, OSError):
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

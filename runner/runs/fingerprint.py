@@ -1,5 +1,6 @@
-"""What of a config can change a result, as flat keys that can be hashed and compared."""
+"""Reduce a config to what can change a result, as flat keys that can be hashed and compared."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,17 +15,8 @@ Identity = dict[str, Any]
 MEASURING = ("runtime", "benchmark", "exporter")
 _AFTER_TRAINING = ("optimization", "calibration", *MEASURING)
 _NEUTRAL = (
-    *(
-        "task",
-        "name",
-        "output_root",
-        "run",
-        "fresh",
-        "logger",
-        "observers",
-        "checkpoint",
-        "predict",
-    ),
+    *("task", "name", "output_root", "run", "fresh"),
+    *("logger", "observers", "checkpoint", "predict"),
     *("resume.load_epoch", "resume.start_epoch", "resume.start_batch", "data.num_workers"),
     *("trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.log_every_n_steps"),
     *("trainer.logger", "trainer.profiler", "trainer.default_root_dir"),
@@ -34,21 +26,49 @@ _DEFAULTS = {
     for field in attrs.fields(Settings)
     if attrs.has(type(field.default)) or field.name == "compile"
 }
+_DIGEST = re.compile(r" ?\((code|content) [0-9a-f]{16}\)$")
 
 
-def identity(settings: Settings) -> Identity:
-    """Every key that matters, with the content of the files and the code that it names.
+def identity(settings: Settings, snapshot: digests.Snapshot | None = None) -> Identity:
+    """Return every key that matters, with digests of the files and the code that it names."""
+    snapshot = snapshot or digests.snapshot()
+    found = _deciding_values(settings)
+    for key, value in found.items():
+        if _names_code(key, value):
+            code = snapshot.of_source(value)
+            if code:
+                found[key] = f"{value} (code {code[:16]})"
+        elif _may_name_path(key, value):
+            content = snapshot.of_path(value, Path(settings.output_root))
+            if content and key in PATH_KEYS:
+                found[key] = f"(content {content[:16]})"
+            elif content:
+                found[key] = f"{value} (content {content[:16]})"
+    return found
 
-    Keys at their default are left out, so that a key added by a later release keeps old runs.
-    """
+
+def named_paths(settings: Settings) -> list[Path]:
+    """List the files and folders whose content is part of the identity."""
+    values = _deciding_values(settings)
+    texts = [value for key, value in values.items() if _may_name_path(key, value)]
+    return [Path(text).expanduser() for text in texts if digests.is_path(text)]
+
+
+def neutral_keys(settings: Settings) -> tuple[str, ...]:
+    """List the keys that can't change a result."""
     neutral = (*_NEUTRAL, *(f"callbacks.{name}" for name in settings.observers))
     if settings.task not in ("train", "plan"):
-        neutral += ("resume.load",)
-    elif settings.resume.load and (settings.resume.load_epoch or 0) > settings.max_epochs:
+        return (*neutral, "resume.load")
+    if settings.resume.load and (settings.resume.load_epoch or 0) > settings.max_epochs:
         # Here it sets the final epoch.
-        neutral = tuple(key for key in neutral if key != "resume.load_epoch")
+        return tuple(key for key in neutral if key != "resume.load_epoch")
+    return neutral
+
+
+def _deciding_values(settings: Settings) -> Identity:
+    """Leave out keys at their default too, so that a key of a later release keeps old runs."""
+    neutral = neutral_keys(settings)
     defaults = dict(flatten(_DEFAULTS))
-    root = Path(settings.output_root)
     # Null is the same as absent, except in a rule, and as an argument of the user's own class.
     explicit = tuple(
         group
@@ -57,19 +77,31 @@ def identity(settings: Settings) -> Identity:
     )
     found = {}
     for key, value in flatten(attrs.asdict(settings, recurse=False)):
-        if _under(key, neutral) or (key in defaults and defaults[key] == value):
-            continue
-        if (value is None and not _under(key, explicit)) or ("." not in key and value in ({}, [])):
-            continue
-        if isinstance(value, str):
-            if key.endswith("._target_") or key.startswith("plugins."):
-                code = digests.of_source(value)
-                value = f"{value} (code {code[:16]})" if code else value
-            elif _under(key, ("model", "data", *PATH_KEYS)) and _exists(value):
-                content = f"(content {digests.of_path(Path(value).expanduser(), root)[:16]})"
-                value = content if key in PATH_KEYS else f"{value} {content}"
-        found[key] = value
+        is_default = key in defaults and defaults[key] == value
+        is_absent = value is None and not _under(key, explicit)
+        is_empty_group = "." not in key and value in ({}, [])
+        if not (_under(key, neutral) or is_default or is_absent or is_empty_group):
+            found[key] = value
     return found
+
+
+def _names_code(key: str, value: Any) -> bool:
+    return isinstance(value, str) and (key.endswith("._target_") or key.startswith("plugins."))
+
+
+def _may_name_path(key: str, value: Any) -> bool:
+    if not isinstance(value, str) or _names_code(key, value):
+        return False
+    return _under(key, ("model", "data", *PATH_KEYS))
+
+
+def without_digests(whole: Identity, keys: tuple[str, ...] | None = None) -> Identity:
+    """Strip the digests of files and code from the values under `keys`, or from all."""
+    stripped = dict(whole)
+    for key, value in whole.items():
+        if isinstance(value, str) and (keys is None or _under(key, keys)):
+            stripped[key] = _DIGEST.sub("", value)
+    return stripped
 
 
 def without(whole: Identity, keys: tuple[str, ...]) -> Identity:
@@ -77,8 +109,13 @@ def without(whole: Identity, keys: tuple[str, ...]) -> Identity:
 
 
 def of_training(whole: Identity) -> Identity:
-    """The part that decides the float model."""
+    """Return the part that decides the float model."""
     return without(whole, _AFTER_TRAINING)
+
+
+def of_recorded_training(whole: Identity) -> Identity:
+    """Leave out the plugins' code too: a record of inputs knows which of it is only a method."""
+    return without_digests(of_training(whole), ("plugins",))
 
 
 def fingerprint(part: Identity) -> str:
@@ -86,14 +123,14 @@ def fingerprint(part: Identity) -> str:
 
 
 def differences(old: Identity, new: Identity) -> list[str]:
-    """The keys that differ. `1` and `1.0` do: to a Trainer they are one batch and all."""
+    """List the keys that differ. `1` and `1.0` do: to a Trainer they are one batch and all."""
     return [
         key for key in sorted({*old, *new}) if repr(old.get(key, ...)) != repr(new.get(key, ...))
     ]
 
 
 def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves of nested settings, by dotted key."""
+    """Yield the leaves of nested settings, by dotted key."""
     if attrs.has(type(value)):
         value = attrs.asdict(value, recurse=False)
     if isinstance(value, list | tuple):
@@ -107,11 +144,3 @@ def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def _under(key: str, parents: tuple[str, ...]) -> bool:
     return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
-
-
-def _exists(text: str) -> bool:
-    try:
-        path = Path(text).expanduser()
-        return bool(text.strip("/\\~")) and (path.is_file() or path.is_dir())
-    except (OSError, ValueError, RuntimeError):
-        return False

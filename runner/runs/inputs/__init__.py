@@ -1,0 +1,1 @@
+"""What a run really used, and whether that is still the same."""

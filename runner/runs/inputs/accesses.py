@@ -1,0 +1,119 @@
+"""Decide which of the accesses that were watched are inputs, and add those to a record."""
+
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import attrs
+
+from runner.runs import digests
+from runner.runs.inputs import code, files, hub
+from runner.runs.inputs.files import FileState, Listing
+from runner.runs.inputs.record import PARTS, Inputs, Part, Record
+from runner.system.file_watch import Accesses, Kind, Stamp, is_installed, stamp_of
+
+
+@attrs.frozen
+class Scope:
+    """Says what is no input of a run.
+
+    Attributes:
+        outputs: the run's directory and `output_root`. What appears in them changes no listing.
+        skipped: prefixes of the run's own files, and of caches.
+        named: the files and folders whose content is in the fingerprint already.
+    """
+
+    outputs: tuple[str, ...]
+    skipped: tuple[str, ...]
+    named: tuple[str, ...]
+
+    @classmethod
+    def of(cls, run: Path, output_root: Path, named: list[Path]) -> Self:
+        directory = _absolute(run)
+        root = _absolute(output_root)
+        skipped = [directory + os.sep, f"{root}{os.sep}."]
+        caches = [f"{Path.home()}{os.sep}.", f"{tempfile.gettempdir()}{os.sep}torchinductor_"]
+        for variable in ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME"):
+            if os.environ.get(variable):
+                caches.append(_absolute(Path(os.environ[variable])) + os.sep)
+        # A project may itself lie in a hidden folder.
+        skipped += [cache for cache in caches if not f"{Path.cwd()}{os.sep}".startswith(cache)]
+        return cls((directory, root), tuple(skipped), tuple(map(_absolute, named)))
+
+    def counts(self, path: str) -> bool:
+        if path.startswith(self.skipped) or is_installed(path) or code.is_ours(path):
+            return False
+        return not (self.is_named(path) or hub.is_cached(path))
+
+    def is_named(self, path: str) -> bool:
+        for named in self.named:
+            if path == named:
+                return True
+            if path.startswith(named + os.sep):
+                parts = path.removeprefix(named + os.sep).split(os.sep)  # noqa: PTH206
+                if all(map(digests.is_content, parts)):
+                    return True
+        return False
+
+
+def paths_of(accesses: Accesses, *kinds: Kind) -> set[str]:
+    return {path for kind, path in accesses if kind in kinds}
+
+
+def add_accesses(record: Record, part: Part, accesses: Accesses, scope: Scope) -> None:
+    """Add to one part the files, listings and hub commits that the record does not have yet."""
+    written = paths_of(accesses, "write", "create")
+    created = paths_of(accesses, "create")
+    for inputs in map(record.part, PARTS):
+        _leave_out_own_files(inputs, written, created)
+
+    inputs = record.part(part)
+    known = record.whole()
+    to_hash = paths_of(accesses, "read")
+    for pattern in paths_of(accesses, "list") - known.listings.keys():
+        if scope.counts(pattern):
+            own = _own_matches(pattern, created) | files.names_inside(pattern, scope.outputs)
+            names = files.matches(pattern, own)
+            inputs.listings[pattern] = Listing(digests.of_value(names), sorted(own))
+            # A reader in C may open them unseen. But a project's own folder has logs and notes.
+            if pattern != str(Path.cwd() / "*"):
+                to_hash.update(files.folder_of(pattern) + name for name in names)
+
+    for path in sorted(to_hash - written - known.files.keys()):
+        if scope.counts(path):
+            add_file(inputs, path, accesses.get(("read", path)))
+    commits = hub.commits_used(paths_of(accesses, "read", "write", "create"))
+    inputs.add(Inputs(commits=[used for used in commits if used not in known.commits]))
+
+
+def add_file(inputs: Inputs, path: str, stamp_when_read: Stamp) -> None:
+    """Hash a file. One that is gone was a temporary file, and a device or a pipe has no content."""
+    if path in inputs.files or not Path(path).is_file():
+        return
+    with suppress(OSError):
+        state = files.file_state(path)
+        if stamp_when_read not in (None, stamp_of(path)):
+            state = FileState(files.UNKNOWN)
+        inputs.files[path] = state
+
+
+def _leave_out_own_files(inputs: Inputs, written: set[str], created: set[str]) -> None:
+    """Keep the run's own writing from looking like a change of its inputs."""
+    for path in written & inputs.files.keys():
+        del inputs.files[path]
+    for pattern, listing in inputs.listings.items():
+        own = {*listing.own, *_own_matches(pattern, created)}
+        inputs.listings[pattern] = Listing(listing.digest, sorted(own))
+
+
+def _own_matches(pattern: str, created: set[str]) -> set[str]:
+    names = files.names_inside(pattern, created)
+    if not names:
+        return names
+    return names.intersection(files.matches(pattern))
+
+
+def _absolute(path: Path) -> str:
+    return os.path.normpath(path.absolute())

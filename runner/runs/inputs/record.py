@@ -1,0 +1,152 @@
+"""The record of a run's inputs: its parts, its file, and the comparison with the present."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, Self
+
+import attrs
+import cattrs
+
+from runner.runs import json_files
+from runner.runs.inputs import code, files, hub
+from runner.runs.inputs.files import FileState, Listing
+from runner.system import file_watch
+
+# The inputs that decide the float model, and those that only decide what is made from it.
+Part = Literal["float_model", "compression"]
+PARTS: tuple[Part, ...] = ("float_model", "compression")
+
+# Another CPU may round the same preprocessing otherwise.
+_ROUNDING = 1e-5
+_converter = cattrs.Converter(detailed_validation=False)
+
+
+@attrs.frozen
+class BatchDigest:
+    """One real batch.
+
+    Attributes:
+        exact: a digest of its shapes, its types and its integers.
+        floats: for each float tensor, its norm and a weighted sum of its values.
+    """
+
+    exact: str
+    floats: list[tuple[float, float]]
+
+    def is_like(self, other: Self) -> bool:
+        if self.exact != other.exact:
+            return False
+        for (norm, total), (other_norm, other_total) in zip(self.floats, other.floats, strict=True):
+            if math.dist((norm, total), (other_norm, other_total)) > _ROUNDING * norm:
+                return False
+        return True
+
+
+@attrs.define
+class Inputs:
+    """Files by absolute path, listings by pattern, libraries by name, and batches by split."""
+
+    files: dict[str, FileState] = attrs.field(factory=dict)
+    listings: dict[str, Listing] = attrs.field(factory=dict)
+    libraries: dict[str, code.Library] = attrs.field(factory=dict)
+    commits: list[hub.HubCommit] = attrs.field(factory=list)
+    batches: dict[str, BatchDigest] = attrs.field(factory=dict)
+
+    def add(self, other: Self) -> None:
+        """Take over the entries that only `other` has."""
+        self.files = other.files | self.files
+        self.listings = other.listings | self.listings
+        self.libraries = other.libraries | self.libraries
+        self.batches = other.batches | self.batches
+        known = {(used.name, used.commit) for used in self.commits}
+        self.commits += [used for used in other.commits if (used.name, used.commit) not in known]
+
+    def changes(self, loaded: list[hub.HubCommit] | None = None) -> list[str]:
+        """Say what is not as recorded, but for the batches. This needs no torch and no network."""
+        with file_watch.paused():
+            return [change for change in self._compare(loaded or []) if change]
+
+    def _compare(self, loaded: list[hub.HubCommit]) -> Iterator[str | None]:
+        for used in self.commits:
+            yield hub.commit_change(used, loaded)
+        for name, library in self.libraries.items():
+            yield code.library_change(name, library)
+        for pattern, listing in self.listings.items():
+            yield files.listing_change(pattern, listing)
+        for path, state in self.files.items():
+            yield files.file_change(path, state)
+
+
+@attrs.define
+class Record:
+    """The content of inputs.json.
+
+    Attributes:
+        folder: the working directory. Paths inside it move with the project.
+        made_with: versions of this package and of its own libraries. They are never compared.
+    """
+
+    float_model: Inputs = attrs.field(factory=Inputs)
+    compression: Inputs = attrs.field(factory=Inputs)
+    folder: str = attrs.field(factory=os.getcwd)
+    made_with: dict[str, str] = attrs.field(factory=dict)
+
+    def part(self, name: Part) -> Inputs:
+        if name == "float_model":
+            return self.float_model
+        return self.compression
+
+    def whole(self) -> Inputs:
+        inputs = Inputs()
+        inputs.add(self.float_model)
+        inputs.add(self.compression)
+        return inputs
+
+
+def write(path: Path, record: Record) -> None:
+    with file_watch.paused():
+        json_files.write(path, attrs.asdict(record))
+
+
+def read(path: Path) -> Record | None:
+    """Return None if there is no file. A damaged one gives a record that nothing matches."""
+    try:
+        with file_watch.paused():
+            content = json_files.read(path)
+        fields = {name: content[name] for name in attrs.fields_dict(Record)}
+        record = _converter.structure(fields, Record)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return Record(Inputs({str(path.absolute()): FileState(files.UNKNOWN)}))
+    _follow_project(record)
+    return record
+
+
+def summary(changes: list[str]) -> str:
+    """Join the first few changes into a phrase."""
+    text = "; ".join(changes[:3])
+    if len(changes) > 3:
+        text += f"; and {len(changes) - 3:,} more"
+    return text
+
+
+def _follow_project(record: Record) -> None:
+    """If the working directory is a copy of the recorded one, refer to the copy's files."""
+    old = record.folder + os.sep
+    new = str(Path.cwd()) + os.sep
+    record.folder = str(Path.cwd())
+
+    def moved(path: str) -> str:
+        if path.startswith(old):
+            return new + path.removeprefix(old)
+        return path
+
+    inside = (path for path in record.whole().files if path.startswith(old))
+    if old == new or not any(Path(moved(path)).exists() for path in inside):
+        return
+    for inputs in map(record.part, PARTS):
+        inputs.files = {moved(path): state for path, state in inputs.files.items()}
+        inputs.listings = {moved(pattern): names for pattern, names in inputs.listings.items()}

@@ -1,0 +1,213 @@
+"""Keep a run's record of its inputs up to date while the run works."""
+
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from runner import registry
+from runner.config.settings import Settings
+from runner.runs import digests
+from runner.runs import fingerprint as fp
+from runner.runs.directory import RunDirectory
+from runner.runs.inputs import code, hub, record
+from runner.runs.inputs.accesses import Scope, add_accesses, add_file, paths_of
+from runner.runs.inputs.record import PARTS, BatchDigest, Inputs, Part, Record
+from runner.system import file_watch
+from runner.system.file_watch import Accesses
+
+BatchDigests = dict[str, BatchDigest]
+
+_MADE_WITH = ("shrink-runner", "torch", "lightning", "transformers", "onnxruntime")
+_current: ContextVar["InputTracker | None"] = ContextVar("tracker", default=None)
+
+
+def current() -> "InputTracker | None":
+    """Return the tracker of the run that is being worked on."""
+    return _current.get()
+
+
+def stored_record(run: RunDirectory, settings: Settings) -> Record | None:
+    """Read a run's record, and add what its journals hold. The first release kept none."""
+    stored = record.read(run.inputs)
+    if stored is None:
+        return None
+    for part in PARTS:
+        accesses, _ = file_watch.read_journal(run.journal(part))
+        if not accesses:
+            continue
+        with file_watch.paused():
+            scope = _scope(run, settings)
+            add_accesses(stored, part, accesses, scope)
+            for path in paths_of(accesses, "import") - stored.whole().files.keys():
+                if scope.counts(path):
+                    add_file(stored.part(part), path, accesses["import", path])
+    return stored
+
+
+class InputTracker:
+    """Watches all that one `Runner` does. From `begin` on, it writes to the run's directory.
+
+    Attributes:
+        identity: of the run that has begun.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.identity: fp.Identity = {}
+        self._watch = file_watch.FileWatch()
+        self._record = Record()
+        self._run: RunDirectory | None = None
+        self._part: Part = "float_model"
+        self._batches: BatchDigests = {}
+        self._digest_batches: Callable[[], BatchDigests] = dict
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        token = _current.set(self)
+        search_path = list(sys.path)
+        try:
+            with (
+                tempfile.TemporaryDirectory(prefix="shrink-runner-") as folder,
+                self._watch.active(Path(folder, "journal")),
+            ):
+                yield
+        finally:
+            digests.leave_out_additions_to(search_path)
+            _current.reset(token)
+
+    def take_batches(self, digest_batches: Callable[[], BatchDigests]) -> None:
+        """Digest real batches, unless that has been done. This loads the data."""
+        if not self._batches:
+            self._digest_batches = digest_batches
+            self._batches = digest_batches()
+
+    def written(self) -> set[str]:
+        return paths_of(self._watch.accesses(), "write", "create")
+
+    def changes(self, inputs: Inputs) -> list[str]:
+        """Say what of the `inputs` of some earlier work is not the same for this run."""
+        with file_watch.paused():
+            loaded = hub.commits_used(paths_of(self._watch.accesses(), "read"))
+        changes = inputs.changes(loaded)
+        for split, batch in self._batches.items():
+            if batch.is_like(inputs.batches.get(split, batch)):
+                continue
+            # A batch that is another each time, whatever the seed, shows nothing.
+            if batch.is_like(self._digest_batches()[split]):
+                changes.append(f"the first {split} batch changed")
+        return changes
+
+    def begin(self, run: RunDirectory, identity: fp.Identity, kept: Record) -> None:
+        """Start the record of `run`. `kept` are the inputs of the work that it holds."""
+        self.identity = identity
+        self._run = run
+        self._record = Record(kept.float_model, kept.compression, made_with=_versions())
+        for split, batch in self._batches.items():
+            part: Part = "compression" if split == "test" else "float_model"
+            self._record.part(part).batches[split] = batch
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Save the record before and after the block. In between, a journal outlasts a kill."""
+        assert self._run is not None
+        self._save()
+        self._watch.move_to(self._run.journal(self._part))
+        yield
+        self._save()
+        self._run.journal(self._part).unlink(missing_ok=True)
+
+    def enter(self, part: Part) -> None:
+        """Count what is first used from here on toward `part`."""
+        if self._run is not None and part != self._part:
+            self._save()
+            self._watch.move_to(self._run.journal(part))
+            self._run.journal(self._part).unlink(missing_ok=True)
+        self._part = part
+
+    def inherit(self, inputs: Inputs) -> None:
+        """Add the inputs of work that the run takes over instead of doing it."""
+        assert self._run is not None
+        self._record.part(self._part).add(inputs)
+        record.write(self._run.inputs, self._record)
+
+    def so_far(self) -> Record:
+        """Return the record, with all that was used until now."""
+        assert self._run is not None
+        accesses = self._watch.accesses()
+        with file_watch.paused():
+            add_accesses(self._record, self._part, accesses, _scope(self._run, self.settings))
+            self._add_code(accesses)
+        return self._record
+
+    def _save(self) -> None:
+        assert self._run is not None
+        record.write(self._run.inputs, self.so_far())
+
+    def _add_code(self, accesses: Accesses) -> None:
+        """Add the user's modules and their libraries, each to the part that it can change."""
+        names = _names_by_role(self.settings)
+        methods = [*registry.methods.loaded_modules(), *registry.kernels.loaded_modules()]
+        later = code.reached_from(methods, also_installed=True)
+        measuring = code.reached_from(names["compression"])
+        later.files.update(measuring.files)
+        later.libraries.update(measuring.libraries)
+        observers = code.reached_from(names["neutral"])
+
+        # A plugin or a dynamic import that serves none of those may have shaped the float model.
+        plugins = set(self.settings.plugins) - set(code.modules_in(later.files))
+        imported = {path for path in paths_of(accesses, "import") if not code.is_ours(path)}
+        imported -= later.files | observers.files | self.written()
+        if self._part == "compression":
+            later.files.update(imported - self._record.float_model.files.keys())
+            imported &= self._record.float_model.files.keys()
+        roots = [*names["float_model"], *plugins, *code.modules_in(imported)]
+        training = code.reached_from(roots, imported)
+
+        for part, found in zip(PARTS, (training, later), strict=True):
+            inputs = self._record.part(part)
+            inputs.libraries = found.libraries | inputs.libraries
+            for path in sorted(found.files):
+                add_file(inputs, path, accesses.get(("import", path)))
+
+
+def _names_by_role(settings: Settings) -> dict[str, list[str]]:
+    """Collect the config's dotted names, such as `_target_`s, by what their keys can change."""
+    values: dict[str, Any] = dict(fp.flatten(attrs.asdict(settings, recurse=False)))
+    deciding = fp.without(values, fp.neutral_keys(settings))
+    training = fp.of_training(deciding)
+    names: dict[str, list[str]] = {"float_model": [], "compression": [], "neutral": []}
+    for key, value in values.items():
+        if not isinstance(value, str) or key.startswith("plugins.") or not _is_code(value):
+            continue
+        if key in training:
+            names["float_model"].append(value)
+        elif key in deciding:
+            names["compression"].append(value)
+        else:
+            names["neutral"].append(value)
+    return names
+
+
+def _is_code(name: str) -> bool:
+    """Whether a value may name code. Our own configs name classes of torch and Lightning."""
+    package, dot, _ = name.partition(".")
+    return bool(dot) and package not in (*digests.OURS, "hydra")
+
+
+def _scope(run: RunDirectory, settings: Settings) -> Scope:
+    return Scope.of(run.path, Path(settings.output_root), fp.named_paths(settings))
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for name in _MADE_WITH:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
