@@ -30,6 +30,11 @@ class Registry:
             self._entries[name] = self._entries[name].load()
         return self._entries[name]
 
+    def loaded_modules(self) -> list[str]:
+        """Name the modules of the classes that have been registered in code, or used."""
+        classes = [entry for entry in self._entries.values() if not isinstance(entry, EntryPoint)]
+        return [cls.__module__ for cls in classes]
+
     def register(self, name: str) -> Callable[[C], C]:
         """A class decorator that makes the class available under `name`."""
 

@@ -33,9 +33,25 @@ def _silence_transformers() -> Iterator[None]:
             hf_logging.enable_progress_bar()
 
 
+def at_revision(name: str, revision: str | None) -> str:
+    """Join a hub name and `model.revision` to NAME@REVISION, which `from_pretrained` takes."""
+    if revision is None:
+        return name
+    if not isinstance(revision, str):
+        raise UserError(
+            f"model.revision={revision}: is read as a number. Quote it: \"model.revision='...'\"."
+        )
+    if Path(str(name)).is_dir():
+        raise UserError(
+            f"model.revision={revision}: {name} is a folder, which has no revisions. Leave it out."
+        )
+    return f"{name}@{revision}"
+
+
 def from_pretrained(auto_class: str, name: str, key: str, **options: Any) -> Any:
     """Call `transformers.<auto_class>.from_pretrained(name)`, which may download files.
 
+    A hub name may end in `@` and a commit, a branch or a tag.
     `key` is the config key that holds `name`. Any failure becomes a UserError that names it.
     """
     loader = getattr(require("transformers", "hf"), auto_class)
@@ -43,9 +59,12 @@ def from_pretrained(auto_class: str, name: str, key: str, **options: Any) -> Any
         raise UserError(f"{key}: give a Hugging Face model's name, or its folder.")
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise UserError(f"{key}={name}: is not a folder. Give the one that holds config.json.")
+    repository = name
+    if "@" in name and not Path(name).is_dir():
+        repository, _, options["revision"] = name.partition("@")
     try:
         with _silence_transformers():
-            return loader.from_pretrained(name, trust_remote_code=False, **options)
+            return loader.from_pretrained(repository, trust_remote_code=False, **options)
     except Exception as error:  # the hub, JSON, tokenizer and weight readers each have their own
         message = str(error).strip() or type(error).__name__
         cause = message.splitlines()[0][:300]

@@ -11,25 +11,30 @@ from torch import nn
 from runner.plugin_api import UserError, WeightsOrigin, set_weights_origin
 
 from .arguments import positive_int, positive_ints
-from .hub import from_pretrained
+from .hub import at_revision, from_pretrained
 
 log = logging.getLogger(__name__)
 
 _MAX_LISTED_KEYS = 6
 
 
-def causal_lm(name: str, input_shape: Sequence[int] | None = None) -> nn.Module:
+def causal_lm(
+    name: str, input_shape: Sequence[int] | None = None, revision: str | None = None
+) -> nn.Module:
     """Load a language model from a hub name or a folder."""
     _check_sample_axes(input_shape, 1, "hf_causal_lm", "data=text")
-    return _load("AutoModelForCausalLM", name)
+    return _load("AutoModelForCausalLM", at_revision(name, revision))
 
 
 def image_classifier(
-    name: str, input_shape: Sequence[int] | None = None, num_outputs: int | None = None
+    name: str,
+    input_shape: Sequence[int] | None = None,
+    num_outputs: int | None = None,
+    revision: str | None = None,
 ) -> nn.Module:
     """Load an image classifier. It gets a new head if `num_outputs` differs from its own."""
     _check_sample_axes(input_shape, 3, "hf_image_classifier", "data=image_folder")
-    model = _load("AutoModelForImageClassification", name, num_outputs)
+    model = _load("AutoModelForImageClassification", at_revision(name, revision), num_outputs)
     channels = getattr(model.config, "num_channels", None)
     if input_shape and channels and input_shape[0] != channels:
         raise UserError(
@@ -40,11 +45,14 @@ def image_classifier(
 
 
 def text_classifier(
-    name: str, input_shape: Sequence[int] | None = None, num_outputs: int | None = None
+    name: str,
+    input_shape: Sequence[int] | None = None,
+    num_outputs: int | None = None,
+    revision: str | None = None,
 ) -> nn.Module:
     """Load a text classifier. It gets a new head if `num_outputs` differs from its own."""
     _check_sample_axes(input_shape, 1, "hf_text_classifier", "data=csv with data.text=COLUMN")
-    return _load("AutoModelForSequenceClassification", name, num_outputs)
+    return _load("AutoModelForSequenceClassification", at_revision(name, revision), num_outputs)
 
 
 def _check_sample_axes(input_shape: Sequence[int] | None, axes: int, model: str, data: str) -> None:

@@ -1,7 +1,8 @@
-"""`Runner`: the stages of a run, one call each. The command goes through it too."""
+"""Offer the stages of a run as the calls of `Runner`. The command goes through it too."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,17 @@ from omegaconf import DictConfig
 from torch import Tensor, nn
 
 from runner.config.settings import PYTHON_OBJECT, Node, ResumeSettings, Settings, check, resolved
+from runner.errors import UserError
+from runner.pipeline import batch_digests
 from runner.pipeline.context import Context
 from runner.pipeline.saved_models import ModelInUse
+from runner.runs import digests
 from runner.runs import fingerprint as fp
 from runner.runs.checkpoints import files
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.runs.directory import RunDirectory, directory_for
+from runner.runs.inputs.tracker import InputTracker
+from runner.runs.opening import opened
 from runner.runs.result import Result
 from runner.system.atomic import write_text
 from runner.training.heap import keep_freed_blocks
@@ -33,7 +39,11 @@ class Runner:
     def __init__(self, config: DictConfig) -> None:
         self._config = resolved(config)
         settings = check(self._config)
-        self._context = Context(settings, RunDirectory(directory_for(settings)))
+        self._snapshot = digests.snapshot()
+        self._inputs = InputTracker(settings)
+        run = self._directory_of(settings)
+        with self._inputs.watching():
+            self._context = Context(settings, run)
         self._has_trained = False
 
     @property
@@ -69,7 +79,7 @@ class Runner:
 
     def test(self) -> dict[str, float]:
         """Return the test metrics, with the one that judges the model also as "score"."""
-        with self._working():
+        with self._using_model():
             model = self._model_in_use().model
             return self._context.scorer.metrics(model, "test")
 
@@ -79,7 +89,7 @@ class Runner:
 
         context = self._context
         output = output_path(context.settings, context.run.path)
-        with self._working():
+        with self._using_model():
             model = self._model_in_use().model
             new_inputs = context.settings.predict.input
             return predict(model, new_inputs, output, context.workload, context.trainers)
@@ -89,7 +99,7 @@ class Runner:
         from runner.pipeline.stages.export import export_in_use
 
         context = self._context
-        with self._working():
+        with self._using_model():
             in_use = self._model_in_use()
             return export_in_use(in_use, context.run.packed, context.exporters, context.backends)
 
@@ -99,7 +109,7 @@ class Runner:
 
         context = self._context
         output_root = Path(context.settings.output_root)
-        with self._working():
+        with self._using_model():
             model = self._model_in_use().model
             return benchmark(model, context.exporters, context.backends, output_root)
 
@@ -124,6 +134,22 @@ class Runner:
             resume = ResumeSettings()
         return self._context.saved_models.in_use(settings, resume)
 
+    def _identity(self, settings: Settings) -> fp.Identity:
+        return fp.identity(settings, self._snapshot)
+
+    def _directory_of(self, settings: Settings) -> RunDirectory:
+        if settings.run:
+            return RunDirectory(directory_for(settings))
+        return RunDirectory(directory_for(settings, self._identity(settings)))
+
+    @contextmanager
+    def _using_model(self) -> Iterator[None]:
+        """Work on a saved model. Data that is loaded here also serves a later `train`."""
+        if self._context.settings.fresh and not self._has_trained:
+            raise UserError("fresh=true reuses no saved model. Call train or optimize first.")
+        with self._inputs.watching(), self._working():
+            yield
+
     @contextmanager
     def _working(self) -> Iterator[None]:
         """Lock the run directory, and keep Lightning's global changes inside the block."""
@@ -137,15 +163,19 @@ class Runner:
     def _claimed(self) -> Iterator[None]:
         """Check all that can be checked, and then make the directory this config's."""
         context = self._context
-        # Making these parts checks them, and needs no Lightning.
-        _ = (context.plan, context.exporters)
+        inputs = self._inputs
+        with inputs.watching():
+            # Making these parts checks them, and needs no Lightning.
+            _ = (context.plan, context.exporters)
 
-        from runner.pipeline.checks import check_run
+            from runner.pipeline.checks import check_run
 
-        with self._working():
-            check_run(context.fitter, context.recipe, context.search)
-            context.run.claim(context.settings, self._config)
-            yield
+            with self._working():
+                check_run(context.fitter, context.recipe, context.search)
+                loaders = context.workload.data.loaders
+                inputs.take_batches(partial(batch_digests.of_first_batches, loaders))
+                with opened(context.run, self._config, inputs, self._snapshot):
+                    yield
 
     def _override_trainer(self, arguments: Node) -> None:
         """Make Trainer arguments part of the config, and move to that config's directory."""
@@ -167,9 +197,10 @@ class Runner:
             config |= {"weights": None, "resume": attrs.asdict(resume)}
             settings = check(config)
 
-        run = RunDirectory(directory_for(settings))
+        run = self._directory_of(settings)
         kept = {k: value for k, value in context.trainer_objects.items() if k not in arguments}
         context.move(settings, run, kept | objects)
+        self._inputs.settings = settings
         self._config = config
         if continued is not None and earlier_run.metrics.exists() and not run.metrics.exists():
             write_text(run.metrics, earlier_run.metrics.read_text(encoding="utf-8"))
@@ -179,7 +210,7 @@ class Runner:
         old = self._context.settings
         if not self._has_trained or settings.run or settings.max_epochs <= old.max_epochs:
             return None
-        if fp.differences(fp.identity(old), fp.identity(settings)) != ["trainer.max_epochs"]:
+        if fp.differences(self._identity(old), self._identity(settings)) != ["trainer.max_epochs"]:
             return None
         checkpoints = files.scan(self._context.run.checkpoints)
         return max(checkpoints, key=lambda saved: saved.next, default=None)

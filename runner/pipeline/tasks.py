@@ -1,4 +1,4 @@
-"""What each value of `task` does. A finished run is answered without importing torch."""
+"""Do what each value of `task` asks for. A finished run is answered without importing torch."""
 
 import logging
 from contextlib import ExitStack, suppress
@@ -8,14 +8,15 @@ from typing import Any
 import attrs
 from omegaconf import DictConfig
 
-from runner.config.settings import Settings, check, resolved
+from runner.config.settings import Node, Settings, check, resolved
 from runner.console import FILE_ONLY
 from runner.errors import UserError
 from runner.report import run_table
+from runner.runs import finished, json_files, result_file
 from runner.runs import fingerprint as fp
-from runner.runs import json_files, result_file
 from runner.runs.contention import at_work
 from runner.runs.directory import RunDirectory, directory_for
+from runner.runs.inputs.record import summary
 from runner.runs.result import Failure, Invocation, Result
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,13 @@ log = logging.getLogger(__name__)
 
 def execute(config: DictConfig, invocation: Invocation) -> Result | None:
     """Do a job's task and print its outcome. Only `task=train` has a result."""
-    settings = check(resolved(config))
+    values = resolved(config)
+    settings = check(values)
+    if settings.fresh and settings.task != "train":
+        raise UserError(
+            f"fresh=true starts a run's work again, and task={settings.task} does none of that "
+            "work. Leave fresh out, or use task=train."
+        )
     run = RunDirectory(directory_for(settings))
     if settings.task == "plan":
         _plan(settings, run)
@@ -38,28 +45,11 @@ def execute(config: DictConfig, invocation: Invocation) -> Result | None:
         if not settings.run:
             stack.enter_context(at_work(Path(settings.output_root)))
         if settings.task != "train":
-            _use_model(config, settings.task, run)
+            _use_model(config, settings, run)
             return None
-        result = _reused_result(settings, run) or _train(config, settings, run, invocation)
+        result = _reused_result(values, settings, run) or _train(config, settings, run, invocation)
         run_table.show_result(result, run.path)
         return result
-
-
-def finished_result(settings: Settings, run: RunDirectory) -> Result | None:
-    """Return the run's result, if it is finished, made from these settings, and has its files."""
-    state = run.state()
-    result = result_file.finished(run.result)
-    if state is None or result is None or run.rewind_is_due(settings.resume):
-        return None
-    if state.rewind and not state.rewind["moved"]:
-        return None
-    if not run.packed_is_whole():
-        return None
-    if not all((run.path / file.file).exists() for file in result.files):
-        return None
-    if fp.differences(state.identity, fp.identity(settings)):
-        return None
-    return result
 
 
 def record_failure(run: RunDirectory, error: str, invocation: Invocation) -> None:
@@ -70,10 +60,12 @@ def record_failure(run: RunDirectory, error: str, invocation: Invocation) -> Non
             result_file.write(run.result, Failure(error, invocation))
 
 
-def _reused_result(settings: Settings, run: RunDirectory) -> Result | None:
-    result = finished_result(settings, run)
+def _reused_result(config: Node, settings: Settings, run: RunDirectory) -> Result | None:
+    result = finished.finished_result(settings, run)
     if result is None:
         return None
+    if not run.is_read_only():
+        run.repair_config(config)
     if settings.resume.load_epoch and not settings.resume.rewind:
         from runner.runs.checkpoints.start import check_unused
 
@@ -85,6 +77,17 @@ def _reused_result(settings: Settings, run: RunDirectory) -> Result | None:
 def _train(
     config: DictConfig, settings: Settings, run: RunDirectory, invocation: Invocation
 ) -> Result:
+    damage = finished.damage(run)
+    if run.is_read_only():
+        reasons = damage + finished.changed_inputs(settings, run)
+        raise UserError(
+            f"{run.path} is read-only, and there is work to do in it: "
+            f"{summary(reasons) or 'this command has no finished result there'}. "
+            "Copy it to a place that can be written, or choose another output_root."
+        )
+    if damage:
+        log.warning("This run is not finished: %s. That is made again.", summary(damage))
+
     from runner.pipeline.job import Runner
 
     if not result_file.finished(run.result):
@@ -95,7 +98,7 @@ def _train(
     except UserError as error:
         # Once a run has begun, no result would read as "under way". A refused one leaves no trace.
         state = run.state(strict=False)
-        if state and not fp.differences(state.identity, fp.identity(settings)):
+        if state and state.is_of(fp.identity(settings)):
             record_failure(run, str(error), invocation)
         raise
     except Exception as error:
@@ -126,8 +129,17 @@ def _plan(settings: Settings, run: RunDirectory) -> None:
     )
 
 
-def _use_model(config: DictConfig, task: str, run: RunDirectory) -> None:
+def _use_model(config: DictConfig, settings: Settings, run: RunDirectory) -> None:
     """Do one of the tasks that work on a run's model."""
+    task = settings.task
+    if run.is_read_only() and task == "export":
+        raise UserError(f"task=export writes into {run.path}, which is read-only. Use a copy.")
+    if run.is_read_only() and task == "predict" and not settings.predict.output:
+        raise UserError(f"{run.path} is read-only. Name another place with predict.output=FILE.")
+    changes = finished.changed_inputs(settings, run)
+    if changes:
+        log.warning("This run's model was made from other inputs: %s.", summary(changes))
+
     from runner.pipeline.job import Runner
 
     job = Runner(config)
@@ -138,13 +150,17 @@ def _use_model(config: DictConfig, task: str, run: RunDirectory) -> None:
     elif task == "eval":
         metrics = job.test()
         run_table.show_metrics(metrics)
-        _write_output(run.path / "eval.json", metrics)
+        _write_output(run, "eval.json", metrics)
     else:
         report = job.benchmark()
         run_table.show_benchmark(report)
-        _write_output(run.path / "benchmark.json", report)
+        _write_output(run, "benchmark.json", report)
 
 
-def _write_output(path: Path, content: dict[str, Any]) -> None:
+def _write_output(run: RunDirectory, name: str, content: dict[str, Any]) -> None:
+    path = run.path / name
+    if run.is_read_only():
+        log.info("%s is not written, because its directory is read-only.", path)
+        return
     json_files.write(path, content)
     print(f"File: {path}")

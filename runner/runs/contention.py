@@ -1,9 +1,9 @@
-"""Whether other jobs under the same `output_root` are at work on this machine."""
+"""Tell whether other jobs under the same `output_root` are at work on this machine."""
 
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -19,12 +19,14 @@ def _folder(output_root: Path) -> Path:
 def at_work(output_root: Path) -> Iterator[None]:
     """Be seen by the others. The system frees the lock when its process dies."""
     marker = _folder(output_root).absolute() / str(os.getpid())
-    marker.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(marker):
-            yield
-    finally:
-        marker.unlink(missing_ok=True)
+    with ExitStack() as stack:
+        # Under a read-only `output_root`, a job works unseen.
+        with suppress(OSError):
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(marker).acquire()
+            stack.callback(marker.unlink, missing_ok=True)
+            stack.enter_context(lock)
+        yield
 
 
 def others_at_work(output_root: Path) -> bool:
@@ -33,8 +35,10 @@ def others_at_work(output_root: Path) -> bool:
     for marker in _folder(output_root).glob("*"):
         try:
             if marker.name not in own:
-                with suppress(FileNotFoundError, PermissionError), FileLock(marker, timeout=0):
+                with FileLock(marker, timeout=0):
                     pass
         except Timeout:
             return True
+        except OSError:
+            continue
     return False

@@ -37,6 +37,10 @@ def of_value(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
+def of_bytes(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
 def of_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -87,7 +91,7 @@ class Snapshot:
                 self._sources[target] = _of_source(target)
         return self._sources[target]
 
-    def take_in(self, is_own: Callable[[Path, bool], bool]) -> None:
+    def take_in(self, is_own: Callable[[str, bool], bool]) -> None:
         """Digest again each path in which only the run's own files have changed.
 
         `is_own` gets a file's absolute path, and whether the file is new.
@@ -99,7 +103,8 @@ class Snapshot:
                 for file in {*before.marks, *now.marks}
                 if before.marks.get(file) != now.marks.get(file)
             ]
-            if all(is_own(file.absolute(), file not in before.marks) for file in changed):
+            is_new = {os.path.normpath(f.absolute()): f not in before.marks for f in changed}
+            if all(is_own(file, new) for file, new in is_new.items()):
                 self._paths[key] = now
 
 

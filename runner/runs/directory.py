@@ -1,4 +1,4 @@
-"""A run directory: its name, its lock, and its record of what it holds."""
+"""Name and lock a run directory, and keep the record of what it holds."""
 
 import json
 import logging
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+from attrs.validators import instance_of, optional
 from omegaconf import OmegaConf
 
 from runner.config.settings import PATH_KEYS, Node, ResumeSettings, Settings, lookup
@@ -38,33 +39,54 @@ class RunState:
         rewind: the last rewind, kept so that it applies once.
         packed: the digest of model.safetensors, once the optimize stage has finished.
         packed_notes: what that stage has to tell the user about the file.
+        earlier: fingerprints that it had before it wrote into a folder that its config names.
+        fresh: a random mark, if its work began with `fresh=true`. It takes nothing from others.
     """
 
     format: int = FORMAT
     identity: fp.Identity
     shareable: bool = True
-    rewind: dict[str, Any] | None = None
+    rewind: dict[str, Any] | None = attrs.field(default=None, validator=optional(instance_of(dict)))
     packed: str | None = None
-    packed_notes: list[str] = attrs.field(factory=list)
+    packed_notes: list[str] = attrs.field(factory=list, validator=instance_of(list))
+    earlier: list[str] = attrs.field(factory=list, validator=instance_of(list))
+    fresh: str | None = None
+
+    def is_of(self, identity: fp.Identity) -> bool:
+        if fp.fingerprint(identity) in self.earlier:
+            return True
+        return not fp.differences(self.identity, identity)
 
 
-def directory_for(settings: Settings) -> Path:
-    """The directory of the run that `settings` describe."""
+def directory_for(settings: Settings, identity: fp.Identity | None = None) -> Path:
+    """Return the directory of the run that `settings` describe."""
     if settings.run:
         return RunDirectory(Path(settings.run)).ours_or_free()
     if settings.task == "report":
         return Path(settings.output_root)
-    identity = fp.identity(settings)
+    identity = identity or fp.identity(settings)
     exact = _named(settings, identity)
     if settings.task in ("train", "plan") or RunDirectory(exact).state():
         return exact
     # `task=benchmark benchmark.threads=2` means the same model, measured another way.
     loose = (*fp.MEASURING, "resume.load")
-    for other in sorted(exact.parent.glob(f"{_slug(settings)}-*")):
-        state = RunDirectory(other).state(strict=False)
-        if state and fp.without(state.identity, loose) == fp.without(identity, loose):
+    for other, state in namesakes(settings):
+        if fp.without(state.identity, loose) == fp.without(identity, loose):
             return other
     return exact
+
+
+def namesakes(settings: Settings) -> Iterator[tuple[Path, RunState]]:
+    """Yield the runs under `output_root` that have this config's `name`."""
+    for path in sorted(Path(settings.output_root).glob(f"{_slug(settings)}-*")):
+        state = RunDirectory(path).state(strict=False)
+        if state:
+            yield path, state
+
+
+def forwarding_file(settings: Settings, identity: fp.Identity) -> Path:
+    """Return the file that names the directory of a run whose own writing gave it `identity`."""
+    return Path(settings.output_root, ".forwards", f"{_slug(settings)}-{fp.fingerprint(identity)}")
 
 
 def _slug(settings: Settings) -> str:
@@ -72,12 +94,19 @@ def _slug(settings: Settings) -> str:
 
 
 def _named(settings: Settings, identity: fp.Identity) -> Path:
+    with suppress(OSError, ValueError):
+        name = forwarding_file(settings, identity).read_text(encoding="utf-8")
+        path = Path(settings.output_root, name)
+        state = RunDirectory(path).state(strict=False)
+        if state and state.is_of(identity):
+            return path
+
     # A run that was continued under another config keeps its folder; the old config gets a new one.
     for attempt in count():
         salted = {**identity, "attempt": attempt} if attempt else identity
         path = Path(settings.output_root, f"{_slug(settings)}-{fp.fingerprint(salted)}")
         state = RunDirectory(path).state(strict=False)
-        if state is None or not fp.differences(state.identity, identity):
+        if state is None or state.is_of(identity):
             break
     return path
 
@@ -94,13 +123,23 @@ class RunDirectory:
         self.packed = path / "model.safetensors"
         self.search = path / "optimization"
         self.result = path / "result.json"
-        self._state = path / "run.json"
+        self.inputs = path / "inputs.json"
+        self.state_file = path / "run.json"
+
+    def journal(self, part: str) -> Path:
+        """Return the file that lists what was read since `inputs` was written."""
+        return self.path / f".journal.{part}"
+
+    def is_read_only(self) -> bool:
+        return self.path.is_dir() and not os.access(self.path, os.W_OK)
 
     def state(self, *, strict: bool = True) -> RunState | None:
         try:
-            content = json.loads(self._state.read_text(encoding="utf-8"))
+            content = json.loads(self.state_file.read_text(encoding="utf-8"))
             if content["format"] > FORMAT:
                 raise ValueError("it is from a newer release")
+            if not isinstance(content["identity"], dict):
+                raise ValueError("its identity is no mapping")
             return RunState(**content)
         except (FileNotFoundError, NotADirectoryError):
             return None
@@ -108,7 +147,8 @@ class RunDirectory:
             if not strict:
                 return None
             raise UserError(
-                f"{self._state} can't be read: {error}. Move the run directory away to start anew."
+                f"{self.state_file} can't be read: {error.args[0]}. "
+                "Move the run directory away, or repeat its command with fresh=true."
             ) from error
 
     def ours_or_free(self) -> Path:
@@ -118,7 +158,7 @@ class RunDirectory:
             if isinstance(result_file.read(self.result), Failure):
                 taken.remove(self.result)
         names = [path.name for path in taken if path.exists()]
-        if names and not self._state.exists():
+        if names and not self.state_file.exists():
             raise UserError(
                 f'"{self.path}" is no run directory, and holds {", ".join(names)}, which a run '
                 "would replace. Choose a folder of its own."
@@ -127,8 +167,13 @@ class RunDirectory:
 
     def update(self, **changes: Any) -> None:
         state = self.state()
-        state = attrs.evolve(state, **changes) if state else RunState(**changes)
-        write_text(self._state, json.dumps(attrs.asdict(state), indent=1))
+        if state is None:
+            self.save_state(RunState(**changes))
+        else:
+            self.save_state(attrs.evolve(state, **changes))
+
+    def save_state(self, state: RunState) -> None:
+        write_text(self.state_file, json.dumps(attrs.asdict(state), indent=1))
 
     def packed_is_whole(self) -> bool:
         """Whether model.safetensors is the file that the optimize stage wrote."""
@@ -137,21 +182,33 @@ class RunDirectory:
 
     def rewinds(self) -> int:
         state = self.state()
-        return int(state.rewind["count"]) if state and state.rewind else 0
+        if state and state.rewind:
+            return int(state.rewind["count"])
+        return 0
 
     def rewind_is_due(self, resume: ResumeSettings) -> bool:
         state = self.state()
-        last = state.rewind["options"] if state and state.rewind else None
-        return resume.rewind not in (None, last)
+        if state and state.rewind and state.rewind["options"] == resume.rewind:
+            return False
+        return resume.rewind is not None
 
     @contextmanager
     def locked(self, *, wait: bool = False) -> Iterator[None]:
-        """Hold the directory, and clear away what a killed process left half-written."""
+        """Hold the directory, and clear away what a killed process left half-written.
+
+        A read-only directory is not locked, because this process can spoil nothing in it.
+        """
         key = (os.getpid(), threading.get_ident(), self.path.resolve())
-        if key in _held:
+        if key in _held or self.is_read_only():
             yield
             return
-        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(
+                f"{self.path} holds no run, and can't be made: {error.strerror}. "
+                "Check the command, or choose another output_root."
+            ) from error
         refusal = f"{self.path} is in use by another process. Wait for it, or set another name."
         holder = f"the process that uses {self.path}"
         with locks.held(self.path / ".lock", holder, refusal=None if wait else refusal):
@@ -166,40 +223,55 @@ class RunDirectory:
             finally:
                 _held.remove(key)
 
-    def claim(self, settings: Settings, config: Node) -> None:
-        """Make this the directory of `settings`, unless that would spoil what it holds."""
-        state, identity = self.state(), fp.identity(settings)
-        if state and not fp.differences(state.identity, identity) and self.config.exists():
+    def claim(self, identity: fp.Identity, config: Node) -> None:
+        """Make this the directory of `identity`, unless that would spoil what it holds."""
+        state = self.state()
+        if state and not fp.differences(state.identity, identity):
+            self.repair_config(config)
             return
         shareable = True
         if state and (self.packed.exists() or any(self.checkpoints.glob("*.ckpt"))):
             longer = self._check_continuation(state.identity, identity)
             shareable = state.shareable and not longer
             self.archive(self.products(), self.next_archive())
-        saved = OmegaConf.create(config)
-        for key in PATH_KEYS:
-            if (path := lookup(config, key)) is not None:
-                OmegaConf.update(saved, key, str(Path(str(path)).absolute()))
-        saved.run = None
         if state is None:
             self.update(identity=identity)
+        self.save_config(config)
+        self.update(identity=identity, shareable=shareable, packed=None, earlier=[])
+
+    def save_config(self, config: Node) -> None:
+        """Write config.yaml so that it repeats the run from any folder, and never archives it."""
+        saved = OmegaConf.create(config)
+        for key in PATH_KEYS:
+            path = lookup(config, key)
+            if path is not None:
+                OmegaConf.update(saved, key, str(Path(str(path)).absolute()))
+        saved.run = None
+        saved.fresh = False
         write_text(self.config, OmegaConf.to_yaml(saved))
-        self.update(identity=identity, shareable=shareable, packed=None)
+
+    def repair_config(self, config: Node) -> None:
+        if not (self.config.exists() and self.config.read_bytes().strip()):
+            log.warning("%s was empty or missing. It is written again.", self.config)
+            self.save_config(config)
 
     def _check_continuation(self, old: fp.Identity, new: fp.Identity) -> bool:
         """Whether the training becomes longer. Any other change of it is refused."""
-        changed = fp.differences(fp.of_training(old), fp.of_training(new))
+        deciding = fp.of_recorded_training if self.inputs.exists() else fp.of_training
+        changed = fp.differences(deciding(old), deciding(new))
         limit = "trainer.max_epochs"
-        if changed and not (changed == [limit] and new.get(limit, -1) > old.get(limit, -1) >= 0):
+        is_longer = changed == [limit] and new.get(limit, -1) > old.get(limit, -1) >= 0
+        if changed and not is_longer:
             lines = [f"  {key}: {old.get(key)} -> {new.get(key)}" for key in changed]
             raise UserError(
                 f"{self.path} was trained with other settings:\n" + "\n".join(lines) + "\n"
-                "Only a higher trainer.max_epochs continues a run. Choose another directory."
+                "Only a higher trainer.max_epochs continues a run. Choose another directory, "
+                "or set fresh=true to archive this one's work."
             )
-        return bool(changed)
+        return is_longer
 
     def products(self) -> list[Path]:
-        """All that was made from the trained float model. The result comes first."""
+        """List all that was made from the trained float model. The result comes first."""
         return [self.result, *self.path.glob("model.*"), self.finetune, self.search]
 
     def next_archive(self) -> Path:
@@ -208,7 +280,8 @@ class RunDirectory:
 
     def archive(self, paths: Iterable[Path], folder: Path) -> None:
         """Move files aside, with a copy of the config and the metrics that belong to them."""
-        if not (present := [path for path in paths if path.exists()]):
+        present = [path for path in paths if path.exists()]
+        if not present:
             return
         folder.mkdir(parents=True, exist_ok=True)
         for record in (self.config, self.metrics):

@@ -43,9 +43,13 @@ class Scope:
         return cls((directory, root), tuple(skipped), tuple(map(_absolute, named)))
 
     def counts(self, path: str) -> bool:
-        if path.startswith(self.skipped) or is_installed(path) or code.is_ours(path):
+        """Whether a path needs an entry of its own in the record."""
+        return self.is_users(path) and not self.is_named(path)
+
+    def is_users(self, path: str) -> bool:
+        if path.startswith(self.skipped) or hub.is_cached(path):
             return False
-        return not (self.is_named(path) or hub.is_cached(path))
+        return not (is_installed(path) or code.is_ours(path))
 
     def is_named(self, path: str) -> bool:
         for named in self.named:

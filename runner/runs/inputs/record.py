@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import attrs
 import cattrs
@@ -114,13 +114,17 @@ def read(path: Path) -> Record | None:
     """Return None if there is no file. A damaged one gives a record that nothing matches."""
     try:
         with file_watch.paused():
-            content = json_files.read(path)
-        fields = {name: content[name] for name in attrs.fields_dict(Record)}
-        record = _converter.structure(fields, Record)
+            return structure(json_files.read(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, TypeError, KeyError, AttributeError):
         return Record(Inputs({str(path.absolute()): FileState(files.UNKNOWN)}))
+
+
+def structure(content: dict[str, Any]) -> Record:
+    """Build a record from stored values, for the present working directory."""
+    fields = {name: content[name] for name in attrs.fields_dict(Record)}
+    record = _converter.structure(fields, Record)
     _follow_project(record)
     return record
 

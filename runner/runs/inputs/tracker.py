@@ -25,10 +25,10 @@ from runner.system.file_watch import Accesses
 BatchDigests = dict[str, BatchDigest]
 
 _MADE_WITH = ("shrink-runner", "torch", "lightning", "transformers", "onnxruntime")
-_current: ContextVar["InputTracker | None"] = ContextVar("tracker", default=None)
+_current: ContextVar["InputTracker"] = ContextVar("tracker")
 
 
-def current() -> "InputTracker | None":
+def current() -> "InputTracker":
     """Return the tracker of the run that is being worked on."""
     return _current.get()
 
@@ -65,6 +65,8 @@ class InputTracker:
         self._record = Record()
         self._run: RunDirectory | None = None
         self._part: Part = "float_model"
+        self._directories: set[Path] = set()
+        self._saved: file_watch.Stamp = None
         self._batches: BatchDigests = {}
         self._digest_batches: Callable[[], BatchDigests] = dict
 
@@ -108,16 +110,27 @@ class InputTracker:
         """Start the record of `run`. `kept` are the inputs of the work that it holds."""
         self.identity = identity
         self._run = run
+        self._directories.add(run.path)
+        self._part = "float_model"
         self._record = Record(kept.float_model, kept.compression, made_with=_versions())
         for split, batch in self._batches.items():
             part: Part = "compression" if split == "test" else "float_model"
             self._record.part(part).batches[split] = batch
+
+    def has_worked_in(self, run: RunDirectory) -> bool:
+        return run.path in self._directories
+
+    def has_begun(self, run: RunDirectory) -> bool:
+        """Whether the record in `run` is the one that this tracker wrote last."""
+        return self._run is run and file_watch.stamp_of(str(run.inputs)) == self._saved
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Save the record before and after the block. In between, a journal outlasts a kill."""
         assert self._run is not None
         self._save()
+        for part in PARTS:
+            self._run.journal(part).unlink(missing_ok=True)
         self._watch.move_to(self._run.journal(self._part))
         yield
         self._save()
@@ -133,24 +146,35 @@ class InputTracker:
 
     def inherit(self, inputs: Inputs) -> None:
         """Add the inputs of work that the run takes over instead of doing it."""
-        assert self._run is not None
         self._record.part(self._part).add(inputs)
-        record.write(self._run.inputs, self._record)
+        self._save()
+
+    def reads(self) -> int:
+        """Count what was read and listed. While this stays the same, so does the record."""
+        return len(paths_of(self._watch.accesses(), "read", "import", "list"))
+
+    def fresh_start(self) -> str | None:
+        """Return the mark of `fresh=true`, if the run's work began with that."""
+        assert self._run is not None
+        state = self._run.state()
+        return state.fresh if state else None
 
     def so_far(self) -> Record:
         """Return the record, with all that was used until now."""
         assert self._run is not None
         accesses = self._watch.accesses()
         with file_watch.paused():
-            add_accesses(self._record, self._part, accesses, _scope(self._run, self.settings))
-            self._add_code(accesses)
+            scope = _scope(self._run, self.settings)
+            add_accesses(self._record, self._part, accesses, scope)
+            self._add_code(accesses, scope)
         return self._record
 
     def _save(self) -> None:
         assert self._run is not None
         record.write(self._run.inputs, self.so_far())
+        self._saved = file_watch.stamp_of(str(self._run.inputs))
 
-    def _add_code(self, accesses: Accesses) -> None:
+    def _add_code(self, accesses: Accesses, scope: Scope) -> None:
         """Add the user's modules and their libraries, each to the part that it can change."""
         names = _names_by_role(self.settings)
         methods = [*registry.methods.loaded_modules(), *registry.kernels.loaded_modules()]
@@ -162,7 +186,7 @@ class InputTracker:
 
         # A plugin or a dynamic import that serves none of those may have shaped the float model.
         plugins = set(self.settings.plugins) - set(code.modules_in(later.files))
-        imported = {path for path in paths_of(accesses, "import") if not code.is_ours(path)}
+        imported = {path for path in paths_of(accesses, "import") if scope.is_users(path)}
         imported -= later.files | observers.files | self.written()
         if self._part == "compression":
             later.files.update(imported - self._record.float_model.files.keys())

@@ -1,0 +1,71 @@
+"""Decide whether a stored result answers a command. This needs no torch and no network."""
+
+from pathlib import Path
+
+from runner.config.settings import Settings
+from runner.runs import digests, result_file
+from runner.runs import fingerprint as fp
+from runner.runs.directory import RunDirectory
+from runner.runs.inputs.tracker import stored_record
+from runner.runs.result import FailedExport, FileFigures, Result
+
+
+def finished_result(settings: Settings, run: RunDirectory) -> Result | None:
+    """Return the run's result, if it is made from these settings and inputs, and has its files."""
+    if settings.fresh:
+        return None
+    state = run.state()
+    result = result_file.finished(run.result)
+    if state is None or result is None or run.rewind_is_due(settings.resume):
+        return None
+    if state.rewind and not state.rewind["moved"]:
+        return None
+    if not state.is_of(fp.identity(settings)):
+        return None
+    if changed_inputs(settings, run) or _damaged_files(run, result):
+        return None
+    return result
+
+
+def changed_inputs(settings: Settings, run: RunDirectory) -> list[str]:
+    """Say which of the run's recorded inputs have changed."""
+    stored = stored_record(run, settings)
+    if stored is None:
+        return []
+    return stored.whole().changes()
+
+
+def damage(run: RunDirectory) -> list[str]:
+    """Say what is wrong with the result of a run that was finished, or with its files."""
+    try:
+        outcome = result_file.read(run.result, complete=True)
+    except FileNotFoundError:
+        return []
+    except ValueError as error:
+        return [f"{run.result.name} is damaged ({error})"]
+    if isinstance(outcome, Result):
+        return _damaged_files(run, outcome)
+    return []
+
+
+def _damaged_files(run: RunDirectory, result: Result) -> list[str]:
+    found = []
+    if not run.packed_is_whole():
+        found.append(f"{run.packed.name} is damaged or missing")
+    for name, entry in result.exports.items():
+        if isinstance(entry, FailedExport):
+            # The first release did not mark these, but kept the system's message.
+            if entry.transient or entry.error.startswith("[Errno "):
+                found.append(f"the {name} export failed for a cause that may have passed")
+        elif not _is_whole(run.path / entry.file, entry):
+            found.append(f"{entry.file} is damaged or missing")
+    return found
+
+
+def _is_whole(path: Path, figures: FileFigures) -> bool:
+    """Whether this is the file that was measured. The first release stored only its size."""
+    if not path.is_file():
+        return False
+    if figures.sha256 is None:
+        return path.stat().st_size == figures.bytes
+    return digests.of_file(path) == figures.sha256
