@@ -22,6 +22,7 @@ from runner.console import ConsoleHandler
 from runner.errors import UserError
 from runner.hydra_app.compose import PRIMARY, make_hydra
 from runner.pipeline.tasks import execute
+from runner.runs.digests import one_snapshot
 from runner.runs.directory import RunDirectory, directory_for
 from runner.runs.result import Invocation
 from runner.sweeps.jobs import Task
@@ -98,10 +99,20 @@ def _single(hydra: Hydra, name: str, args: argparse.Namespace) -> None:
         logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[ConsoleHandler()])
         execute(config, Invocation())
         return
-    run = RunDirectory(directory_for(settings))
+    with one_snapshot():
+        _in_directory(hydra, name, config, _task(args))
+
+
+def _in_directory(hydra: Hydra, name: str, config: DictConfig, task: Task) -> None:
+    run = RunDirectory(directory_for(check(resolved(config))))
+    if run.is_read_only():
+        # Hydra would write its log and its own copy of the config there.
+        logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[ConsoleHandler()])
+        execute(config, Invocation())
+        return
     fresh = not run.path.exists()
     with run.locked():
-        error = _run(hydra, name, config, _task(args))
+        error = _run(hydra, name, config, task)
         if isinstance(error, UserError) and fresh and run.state() is None:
             shutil.rmtree(run.path, ignore_errors=True)
     if error:

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -74,6 +75,8 @@ def run_study(sweep: Sweep, overrides: list[Override]) -> int:
     root = Path(sweep.config.hydra.sweep.dir)
     name = options.study_name or _study_name(sweep, fixed, space, options)
     with _lock_study(root, name):
+        if sweep.config.get("fresh"):
+            _archive_study(root, name, options)
         study = _open_study(root, name, options, space)
         _run_trials(sweep, study, options, fixed, space)
         exit_code = sweep.finish()
@@ -162,19 +165,41 @@ def _lock_study(root: Path, name: str) -> Iterator[None]:
         yield
 
 
+def _storage(root: Path, options: StudyOptions) -> str:
+    default = URL.create("sqlite", database=str(root.absolute() / "optuna.db"))
+    return options.storage or default.render_as_string()
+
+
+def _archive_study(root: Path, name: str, options: StudyOptions) -> None:
+    """Keep an earlier study's trials under another name, so that the study begins again."""
+    storage = _storage(root, options)
+    # `_open_study` explains a storage that can't be opened.
+    names = []
+    with suppress(SQLAlchemyError, ImportError):
+        names = optuna.get_all_study_names(storage)
+    if name not in names:
+        return
+    archives = (f"{name}-archive-{number}" for number in count(1))
+    archive = next(archive for archive in archives if archive not in names)
+    optuna.copy_study(
+        from_study_name=name, from_storage=storage, to_storage=storage, to_study_name=archive
+    )
+    optuna.delete_study(study_name=name, storage=storage)
+    log.info("Moved the earlier trials to the study %s", archive)
+
+
 def _open_study(root: Path, name: str, options: StudyOptions, space: Space) -> optuna.Study:
     """Load or create the study. Refuse one of that name which searches something else."""
-    default_storage = URL.create("sqlite", database=str(root.absolute() / "optuna.db"))
     try:
         study = optuna.create_study(
-            storage=options.storage or default_storage.render_as_string(),
+            storage=_storage(root, options),
             study_name=name,
             directions=options.directions,
             load_if_exists=True,
         )
     except (SQLAlchemyError, ImportError) as error:
         raise UserError(
-            f"hydra.sweeper.storage: {options.storage or default_storage.database} can't be "
+            f"hydra.sweeper.storage: {options.storage or root.absolute() / 'optuna.db'} can't be "
             f"opened: {str(error).splitlines()[0]}. Correct it, or move the file away."
         ) from error
     search = {"objectives": list(options.objectives), "space": fp.fingerprint(space)}

@@ -18,9 +18,10 @@ from runner.config.settings import check, resolved
 from runner.console.text import shell_command
 from runner.errors import UserError
 from runner.hydra_app.compose import PRIMARY
-from runner.pipeline.tasks import execute, finished_result, record_failure
+from runner.pipeline.tasks import execute, record_failure
 from runner.runs import fingerprint as fp
 from runner.runs.directory import RunDirectory, directory_for
+from runner.runs.finished import finished_result
 from runner.runs.result import Invocation, recipe_label
 
 _SWEEP_OVERRIDE = re.compile(r"[+~]*hydra[./](launcher|sweeper|sweep|mode)\b")
@@ -35,6 +36,8 @@ class Task:
     def invocation(self, overrides: Sequence[str]) -> Invocation:
         """Describe a job by the command that repeats it as a single run, and by its recipe."""
         own = [override for override in overrides if not _SWEEP_OVERRIDE.match(override)]
+        # Repeating a run must not archive it.
+        own = [override for override in own if not override.lstrip("+").startswith("fresh=")]
         command = shell_command([PRIMARY, *self.flags, *own])
         return Invocation(command=command, recipe=recipe_label(own))
 

@@ -15,6 +15,7 @@ from runner.errors import UserError
 from runner.hydra_app.batch_loader import BatchLoader
 from runner.report import sweep_table
 from runner.report.write import write_report
+from runner.runs.digests import one_snapshot
 from runner.runs.result import Result
 from runner.sweeps.jobs import Job, Task, prepare
 
@@ -41,10 +42,11 @@ class Sweep:
     def prepare(self, batch: Sequence[list[str]]) -> list[Job]:
         """Make a job of each list of overrides. One whose config is wrong is already failed."""
         loader = BatchLoader(self.context.config_loader.get_search_path())
-        return [
-            prepare(loader, self.config, self.task, overrides)
-            for overrides in track(batch, "Checking the jobs")
-        ]
+        with one_snapshot():
+            return [
+                prepare(loader, self.config, self.task, overrides)
+                for overrides in track(batch, "Checking the jobs")
+            ]
 
     def run(self, jobs: Sequence[Job]) -> None:
         """Launch the jobs that are due, and leave each job finished, skipped or failed."""

@@ -18,6 +18,7 @@ from runner.config.settings import check, resolved
 from runner.console.text import shell_command
 from runner.errors import UserError
 from runner.runs.contention import at_work
+from runner.runs.digests import one_snapshot
 from runner.runs.directory import RunDirectory, directory_for
 from runner.sweeps.isolation import JobDied, call_in_fork
 from runner.sweeps.jobs import Task, prepare
@@ -58,6 +59,7 @@ class Worker:
         configure_log(self.config.hydra.hydra_logging, self.config.hydra.verbose)
         return self(number, overrides)
 
+    @one_snapshot()
     def _run_job(self, number: int, overrides: list[str]) -> JobReturn:
         directory_name = None
         try:
