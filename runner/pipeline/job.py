@@ -15,6 +15,7 @@ from runner.errors import UserError
 from runner.pipeline import batch_digests
 from runner.pipeline.context import Context
 from runner.pipeline.saved_models import ModelInUse
+from runner.pipeline.unused_keys import warn_of_objective
 from runner.runs import digests
 from runner.runs import fingerprint as fp
 from runner.runs.checkpoints import files
@@ -81,6 +82,7 @@ class Runner:
         """Return the test metrics, with the one that judges the model also as "score"."""
         with self._using_model():
             model = self._model_in_use().model
+            warn_of_objective(model, self._context.workload)
             return self._context.scorer.metrics(model, "test")
 
     def predict(self) -> Tensor:

@@ -50,7 +50,7 @@ class Data(L.LightningDataModule):
             "path": lambda: ["shards/0.txt"],
             "glob": lambda: glob.glob("shards/*.txt"),
             "pathlib": lambda: pathlib.Path("shards").rglob("*.txt"),
-            "listdir": lambda: [f"shards/{name}" for name in os.listdir("shards")],
+            "listdir": lambda: [f"shards/{name}" for name in os.listdir("shards") if "txt" in name],
             "download": lambda: [f"{self.root}/rows.txt"],
         }[self.how]()
         return table([line for path in sorted(paths) for line in open(path)])
