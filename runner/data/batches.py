@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, default_collate
 
 from runner.data.stop_iteration import guarded_batches, guarded_read, read_samples
+from runner.system import file_watch
 
 Order = Callable[[int], Sequence[Any]]
 
@@ -156,6 +157,7 @@ def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None
     # Ctrl-C goes to the whole process group, and a dead worker would end the run before it saves.
     if hasattr(os, "setpgrp"):
         os.setpgrp()
+    file_watch.join_parent()
     if users_init is not None:
         users_init(worker)
 

@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config.settings import TOP_LEVEL_KEYS, is_under
 from runner.config.targets import import_plugins
 from runner.errors import UserError, suggest
-from runner.hydra_app import paths, rule_overrides, saved_run, unused_overrides
+from runner.hydra_app import paths, revisions, rule_overrides, saved_run, unused_overrides
 from runner.hydra_app.explanations import explain
 
 # Keys in these groups are checked by name later, so one that the YAML does not list needs no "+".
@@ -68,6 +68,7 @@ class Loader(ConfigLoaderImpl):
         with open_dict(config):
             paths.take_run_directory(config)
             paths.make_absolute(config)
+            revisions.pin_pretrained(config)
         unused_overrides.refuse_data_arguments(config, unswept)
         return config
 

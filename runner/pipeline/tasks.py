@@ -12,8 +12,8 @@ from runner.config.settings import Node, Settings, check, resolved
 from runner.console import FILE_ONLY
 from runner.errors import UserError
 from runner.report import run_table
-from runner.runs import finished, json_files, result_file
 from runner.runs import fingerprint as fp
+from runner.runs import finished, json_files, result_file
 from runner.runs.contention import at_work
 from runner.runs.directory import RunDirectory, directory_for
 from runner.runs.inputs.record import summary

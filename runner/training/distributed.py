@@ -23,7 +23,7 @@ from runner.config.settings import Settings
 from runner.config.targets import import_plugins
 from runner.console import ConsoleHandler
 from runner.errors import UserError
-from runner.system import signals
+from runner.system import file_watch, signals
 from runner.system.atomic import atomic_path
 from runner.training.fit import Fit
 from runner.training.fit_process import run_fit
@@ -168,6 +168,7 @@ def _run_rank(folder: Path, rank: int) -> None:
     os.environ["WORLD_SIZE"] = str(job.world_size)
     if rank == 0:
         _log_to_console_and(job.directory / "runner.log")
+    file_watch.join_parent()
     import_plugins(settings.plugins)
 
     backend = "gloo"

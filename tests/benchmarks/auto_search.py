@@ -108,7 +108,8 @@ def row(name, case, root):
     plain = runner.Runner(runner.compose(words))
     plain.train()
     context = plain._context
-    checkpoint = train(context.run, context.fitter)[0]
+    with plain._claimed():
+        checkpoint = train(context.run, context.fitter)[0]
     model = context.workload.models.load(checkpoint).eval()
     float_test, pass_peak = peak_of(lambda: context.scorer.metrics(model, "test")["score"])
     float_val, pass_seconds = timed(lambda: context.scorer.metrics(model, "val")["score"])
@@ -122,7 +123,8 @@ def row(name, case, root):
     model = None
     size = (job.directory / "model.safetensors").stat().st_size
     record = json.loads((job.directory / "optimization" / "search.json").read_text())
-    uniform, rule, built = best_uniform(context, checkpoint, record, case.hopeless)
+    with plain._claimed():
+        uniform, rule, built = best_uniform(context, checkpoint, record, case.hopeless)
     return [
         name,
         f"{float_val:.4f}",

@@ -35,7 +35,9 @@ def install(project, name, version, entry_points=""):
     for old in project.folder.glob(f"{name}-*.dist-info"):
         shutil.rmtree(old)
     folder = f"{name}-{version}.dist-info"
-    project.write(f"{folder}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    project.write(
+        f"{folder}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    )
     project.write(f"{folder}/top_level.txt", f"{name}\n")
     project.write(f"{folder}/entry_points.txt", entry_points)
 
