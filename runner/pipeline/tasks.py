@@ -17,7 +17,7 @@ from runner.runs import finished, json_files, result_file
 from runner.runs.contention import at_work
 from runner.runs.directory import RunDirectory, directory_for
 from runner.runs.inputs.record import summary
-from runner.runs.result import Failure, Invocation, Result
+from runner.runs.result import Failure, Invocation, Note, Result
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,9 @@ def _reused_result(config: Node, settings: Settings, run: RunDirectory) -> Resul
 def _train(
     config: DictConfig, settings: Settings, run: RunDirectory, invocation: Invocation
 ) -> Result:
-    damage = finished.damage(run)
+    damage = []
+    if not settings.fresh:
+        damage = finished.damage(run)
     if run.is_read_only():
         reasons = damage + finished.changed_inputs(settings, run)
         raise UserError(
@@ -94,6 +96,7 @@ def _train(
         run.result.unlink(missing_ok=True)
     try:
         result = attrs.evolve(Runner(config)._run_all(), invocation=invocation)
+        result = _with_note_of_changes(result, settings, run)
         result_file.write(run.result, result)
     except UserError as error:
         # Once a run has begun, no result would read as "under way". A refused one leaves no trace.
@@ -106,6 +109,17 @@ def _train(
         record_failure(run, f"{type(error).__name__}: {error}", invocation)
         raise
     return result
+
+
+def _with_note_of_changes(result: Result, settings: Settings, run: RunDirectory) -> Result:
+    changes = finished.changed_inputs(settings, run)
+    if not changes:
+        return result
+    note = Note(
+        f"While this run was working, {summary(changes)}. Its figures may mix old and new; "
+        "repeat the command for ones that don't."
+    )
+    return attrs.evolve(result, notes=[note, *result.notes])
 
 
 def _report(root: Path) -> None:

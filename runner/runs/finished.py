@@ -20,7 +20,7 @@ def finished_result(settings: Settings, run: RunDirectory) -> Result | None:
         return None
     if state.rewind and not state.rewind["moved"]:
         return None
-    if not state.is_of(fp.identity(settings)):
+    if fp.differences(state.identity, fp.identity(settings)):
         return None
     if changed_inputs(settings, run) or _damaged_files(run, result):
         return None

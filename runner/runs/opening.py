@@ -56,7 +56,11 @@ def _begin(
     state = run.state()
     if state is None:
         _say_why_new(settings, identity)
-    elif state.is_of(named_by) and fp.differences(state.identity, identity):
+    elif state.is_of(identity):
+        # The user may have removed a cache that the run wrote beside its data.
+        _forward(run, settings, state.identity, identity)
+    elif state.is_of(named_by):
+        # The run has downloaded its data again, and got other data.
         changes = _changed_keys(state.identity, identity)
         outdated.start_again(run, stored_record(run, settings), changes)
     run.claim(identity, config)

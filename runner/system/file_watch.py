@@ -26,7 +26,10 @@ Stamp = list[int] | None
 Accesses = dict[tuple[Kind, str], Stamp]
 
 _JOURNAL_VARIABLE = "SHRINK_RUNNER_JOURNAL"
-_SYSTEM = ("/proc", "/sys", "/etc", "/lib", "/usr/lib", "/usr/share/fonts", "/usr/share/zoneinfo")
+_SYSTEM = (
+    *("/dev", "/etc", "/lib", "/proc", "/sys", "/usr/bin", "/usr/lib", "/usr/local/cuda"),
+    *("/usr/share/fonts", "/usr/share/zoneinfo"),
+)
 # What these read decides no result: source lines for tracebacks, package lists, trackers' stores.
 _BYSTANDERS = (
     *("linecache.", "inspect.", "pkgutil.", "importlib.metadata.", "importlib_metadata."),
@@ -83,7 +86,7 @@ class FileWatch:
     def _add(self, kind: Kind, path: str, stamp: Stamp) -> None:
         self._accesses[kind, path] = stamp
         if self._journal is not None:
-            # "r+" would not append, and "a" would bring back a journal that was removed.
+            # Mode "a" would bring back a journal that was removed.
             descriptor = os.open(self._journal, os.O_WRONLY | os.O_APPEND)
             with os.fdopen(descriptor, "w", encoding="ascii") as file:
                 file.write(json.dumps([kind, path, stamp]) + "\n")

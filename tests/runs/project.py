@@ -48,6 +48,7 @@ class Data(L.LightningDataModule):
                                  torch.arange(32) % 2)
         paths = {
             "path": lambda: ["shards/0.txt"],
+            "copy": lambda: glob.glob(os.environ["COPY"] + "/*.txt"),
             "glob": lambda: glob.glob("shards/*.txt"),
             "pathlib": lambda: pathlib.Path("shards").rglob("*.txt"),
             "listdir": lambda: [f"shards/{name}" for name in os.listdir("shards") if "txt" in name],
@@ -77,6 +78,8 @@ class Events(L.Callback):
     def on_train_epoch_start(self, trainer, module):
         if trainer.current_epoch == 1 and "KILL" in os.environ:
             os.kill(os.getpid(), signal.SIGKILL)
+        if "EDIT" in os.environ:
+            subprocess.run(["cp", os.environ["EDIT"], "shards/0.txt"], check=True)
         if "CACHE" in os.environ:
             pathlib.Path(os.environ["CACHE"]).write_text(str(os.getpid()))
             pathlib.Path(os.environ["CACHE"]).read_text()

@@ -211,6 +211,32 @@ def test_what_the_training_writes_beside_its_data_is_no_change(mine, arguments):
     assert mine.directories() == [first.directory]
 
 
+def test_a_file_that_changes_during_the_run_is_named_and_not_trusted(mine):
+    mine.write("new.txt", FLIPPED)
+    assert "While this run was working, shards/0.txt changed" in mine.run(EDIT="new.txt").output
+    assert stages(mine.run()) == ("ran", "ran")
+
+
+def test_a_job_resumes_from_another_temporary_copy_of_its_data(mine, tmp_path_factory):
+    node = tmp_path_factory.mktemp("node")
+    shutil.copytree(mine.folder / "shards", node / "1")
+    killed = {"code": -signal.SIGKILL, "KILL": "1"}
+    mine.run("data.how=copy", COPY=f"{node}/1", **killed)
+    (node / "1").rename(node / "2")
+    assert stages(mine.run("data.how=copy", COPY=f"{node}/2")) == ("resumed", "ran")
+
+
+def test_a_removed_download_is_fetched_and_compared(mine):
+    download = ("data.how=download", "data.root=data")
+    mine.run(*download)
+    shutil.rmtree(mine.folder / "data")
+    assert stages(mine.run(*download)) == ("reused", "reused")
+    shutil.rmtree(mine.folder / "data")
+    mine.write("shards/0.txt", FLIPPED)
+    assert stages(mine.run(*download)) == ("ran", "ran")
+    assert len(mine.directories()) == 1
+
+
 def test_a_copy_of_the_project_is_checked_against_its_own_files(mine, tmp_path_factory):
     mine.run()
     copy = Project(tmp_path_factory.mktemp("copy"))

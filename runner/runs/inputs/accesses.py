@@ -80,7 +80,9 @@ def add_accesses(record: Record, part: Part, accesses: Accesses, scope: Scope) -
         if scope.counts(pattern):
             own = _own_matches(pattern, created) | files.names_inside(pattern, scope.outputs)
             names = files.matches(pattern, own)
-            inputs.listings[pattern] = Listing(digests.of_value(names), sorted(own))
+            inputs.listings[pattern] = Listing(
+                digests.of_value(names), sorted(own), files.is_temporary(pattern)
+            )
             # A reader in C may open them unseen. But a project's own folder has logs and notes.
             if pattern != str(Path.cwd() / "*"):
                 to_hash.update(files.folder_of(pattern) + name for name in names)
@@ -109,7 +111,7 @@ def _leave_out_own_files(inputs: Inputs, written: set[str], created: set[str]) -
         del inputs.files[path]
     for pattern, listing in inputs.listings.items():
         own = {*listing.own, *_own_matches(pattern, created)}
-        inputs.listings[pattern] = Listing(listing.digest, sorted(own))
+        inputs.listings[pattern] = attrs.evolve(listing, own=sorted(own))
 
 
 def _own_matches(pattern: str, created: set[str]) -> set[str]:

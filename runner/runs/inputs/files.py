@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import tempfile
 import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -18,10 +19,16 @@ _WILDCARD = re.compile(r"[*?[]")
 
 @attrs.frozen
 class FileState:
-    """A file's content. While its `marks` are the same, it need not be hashed again."""
+    """A file's content.
+
+    Attributes:
+        marks: while these are the same, the file need not be hashed again.
+        temporary: it may go away without counting as a change, as a job's copy of its data does.
+    """
 
     sha256: str
     marks: list[int] | None = None
+    temporary: bool = False
 
 
 @attrs.frozen
@@ -34,14 +41,20 @@ class Listing:
 
     digest: str
     own: list[str] = attrs.field(factory=list)
+    temporary: bool = False
+
+
+def is_temporary(path: str) -> bool:
+    """Whether a path is in the system's temporary folder, and outside the project."""
+    return Path(path).is_relative_to(tempfile.gettempdir()) and shown(path) == path
 
 
 def file_state(path: str) -> FileState:
     status = Path(path).stat()
     sha256 = digests.of_file(Path(path))
     if status.st_ctime > time.time() - digests.SETTLING_SECONDS:
-        return FileState(sha256)
-    return FileState(sha256, digests.marks(status))
+        return FileState(sha256, None, is_temporary(path))
+    return FileState(sha256, digests.marks(status), is_temporary(path))
 
 
 def file_change(path: str, state: FileState) -> str | None:
@@ -52,6 +65,8 @@ def file_change(path: str, state: FileState) -> str | None:
         if digests.of_file(Path(path)) == state.sha256:
             return None
     except OSError:
+        if state.temporary:
+            return None
         return f"{shown(path)} is gone"
     return f"{shown(path)} changed"
 
@@ -81,6 +96,8 @@ def names_inside(pattern: str, paths: Iterable[str]) -> set[str]:
 
 
 def listing_change(pattern: str, listing: Listing) -> str | None:
+    if listing.temporary and not Path(folder_of(pattern)).exists():
+        return None
     if digests.of_value(matches(pattern, listing.own)) == listing.digest:
         return None
     return f"{shown(pattern)} matches other files"
