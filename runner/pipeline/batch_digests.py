@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import attrs
 import torch
 from torch import Tensor
 
@@ -21,7 +20,7 @@ def of_first_batches(loaders: Loaders) -> dict[str, BatchDigest]:
         # A generator would lose its first batch for good.
         if batches is None or isinstance(batches.source, Iterator):
             continue
-        for batch in attrs.evolve(batches, finish=lambda batch: batch).head(1):
+        for batch in batches.head(1):
             found[split] = of_batch(batch)
     return found
 

@@ -15,6 +15,14 @@ WORDS = (
     *("model=hf_causal_lm", "model.name=someone/tiny", "data=text", "data.path=text.txt"),
     *("data.length=8", "trainer.max_epochs=0", "exporter=none", "runtime.mode=default"),
 )
+# The command's process is forked from one that has read the hub's environment variables already.
+OFFLINE = """
+import os
+from huggingface_hub import constants
+
+constants.HF_HUB_CACHE = os.path.abspath("cache")
+constants.HF_HUB_OFFLINE = True
+"""
 
 
 class Hub:
@@ -22,6 +30,7 @@ class Hub:
         self.folder = folder
         self.repository = folder / "cache/models--someone--tiny"
         (self.repository / "refs").mkdir(parents=True)
+        (folder / "offline.py").write_text(OFFLINE)
         (folder / "text.txt").write_text("a very good film a bad film\n" * 100)
 
     def publish(self, commit):
@@ -30,8 +39,7 @@ class Hub:
         return snapshot
 
     def run(self, *words, code=0):
-        environment = {"HF_HUB_CACHE": str(self.folder / "cache"), "HF_HUB_OFFLINE": "1"}
-        return run(self.folder, *WORDS, *words, code=code, environment=environment)
+        return run(self.folder, *WORDS, "plugins=[offline]", *words, code=code)
 
 
 @pytest.fixture
