@@ -74,7 +74,8 @@ def add_accesses(record: Record, part: Part, accesses: Accesses, scope: Scope) -
         _leave_out_own_files(inputs, written, created)
 
     inputs = record.part(part)
-    known = record.whole()
+    # What only the compression has read so far may come to decide a longer training.
+    known = record.float_model if part == "float_model" else record.whole()
     to_hash = paths_of(accesses, "read")
     for pattern in paths_of(accesses, "list") - known.listings.keys():
         if scope.counts(pattern):

@@ -63,6 +63,16 @@ class Inputs:
         known = {(used.name, used.commit) for used in self.commits}
         self.commits += [used for used in other.commits if (used.name, used.commit) not in known]
 
+    def without(self, other: Self) -> "Inputs":
+        """Return the entries that `other` does not have."""
+        return Inputs(
+            files=_without(self.files, other.files),
+            listings=_without(self.listings, other.listings),
+            libraries=_without(self.libraries, other.libraries),
+            commits=[used for used in self.commits if used not in other.commits],
+            batches=_without(self.batches, other.batches),
+        )
+
     def changes(self, loaded: list[hub.HubCommit] | None = None) -> list[str]:
         """Say what is not as recorded, but for the batches. This needs no torch and no network."""
         with file_watch.paused():
@@ -135,6 +145,10 @@ def summary(changes: list[str]) -> str:
     if len(changes) > 3:
         text += f"; and {len(changes) - 3:,} more"
     return text
+
+
+def _without(entries: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
+    return {key: entry for key, entry in entries.items() if key not in others}
 
 
 def _follow_project(record: Record) -> None:

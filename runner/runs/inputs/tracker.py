@@ -146,6 +146,8 @@ class InputTracker:
 
     def inherit(self, inputs: Inputs) -> None:
         """Add the inputs of work that the run takes over instead of doing it."""
+        if self._part == "compression":
+            inputs = inputs.without(self._record.float_model)
         self._record.part(self._part).add(inputs)
         self._save()
 
