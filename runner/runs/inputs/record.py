@@ -127,6 +127,8 @@ def read(path: Path) -> Record | None:
             return structure(json_files.read(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
+    except json_files.NewerFormatError:
+        raise
     except (ValueError, TypeError, KeyError, AttributeError):
         return Record(Inputs({str(path.absolute()): FileState(files.UNKNOWN)}))
 
