@@ -135,8 +135,8 @@ def _notes(runs: Sequence[ListedRun]) -> list[str]:
         if run.result is None:
             continue
         for note in run.result.notes:
-            # The table's own figures and marks tell the other kinds.
-            if note.kind == "other":
+            # The table's own figures and marks tell the remaining kinds.
+            if note.kind in ("lost_score", "other"):
                 labels_by_note[note.text].append(run.label)
 
     lines = []
