@@ -1,1 +1,1 @@
-"""Reading tables: rows, numbers, features and labels."""
+"""Turn tables into tensors. `splits` shows the steps for training, `new_rows` for predicting."""

@@ -1,4 +1,4 @@
-"""Which output of the model each label in the data stands for."""
+"""Decide which output of the model each label in the data stands for."""
 
 import logging
 import re
@@ -11,6 +11,7 @@ from runner.plugin_api import UserError, suggest
 from ...models.hub import from_pretrained
 
 log = logging.getLogger(__name__)
+_LISTED_LABELS = 12
 # The type of `data.classes`.
 Classes = tuple[str | int, ...] | Literal["sorted"] | None
 
@@ -18,38 +19,29 @@ Classes = tuple[str | int, ...] | Literal["sorted"] | None
 def number_labels(
     places: Mapping[str, str], trained: Sequence[str], classes: Classes, pretrained: str | None
 ) -> tuple[tuple[str, ...], dict[str, int]]:
-    """The class names in the order of the model's outputs, and each label's number.
+    """Return the class names in the order of the model's outputs, and each label's number.
 
     Args:
         places: every label, and where it first stands, for messages.
         trained: the labels of the training data, sorted.
     """
-    if classes is None and pretrained and (own := _pretrained_labels(pretrained)):
-        numbers = _match(list(places), own)
-        unknown = [label for label in places if label not in numbers]
-        if not unknown:
-            shown = [f'{label} as {n} "{own[n]}"' for label, n in numbers.items()]
-            log.info("Labels are those of %s: %s", pretrained, _some(shown))
-            return own, numbers
-        if not all(name.startswith("LABEL_") for name in own):
-            raise UserError(
-                f'{places[unknown[0]]}: "{unknown[0]}" is not one of the {len(own)} labels of '
-                f"{pretrained}, so the model can't be scored on it.{suggest(unknown[0], own)}\n"
-                f"Use its labels or their numbers, 0 to {len(own) - 1}; or list yours in the order "
-                "of its outputs, as in data.classes=[bad,good]; or train it on new classes with "
-                "data.classes=sorted."
-            )
+    if classes is None and pretrained:
+        matched = _number_as_pretrained(places, pretrained)
+        if matched:
+            return matched
+
     listed = isinstance(classes, tuple)
-    names = tuple(map(str, classes)) if isinstance(classes, tuple) else tuple(trained)
+    names = tuple(trained)
+    if isinstance(classes, tuple):
+        names = tuple(map(str, classes))
     numbers = {name: number for number, name in enumerate(names)}
     if len(numbers) < len(names):
         raise UserError(f"data.classes={list(names)}: names a class twice. List each once.")
     for label, place in places.items():
         if label not in numbers:
+            where = "data.classes." if listed else "the training data. Add or correct it."
             raise UserError(
-                f'{place}: the label "{label}" is not in '
-                + ("data.classes." if listed else "the training data. Add or correct it.")
-                + suggest(label, names)
+                f'{place}: the label "{label}" is not in {where}{suggest(label, names)}'
             )
     if len(names) < 2:
         raise UserError(
@@ -57,15 +49,41 @@ def number_labels(
             "another, or list all of the model's classes in data.classes."
         )
     if not listed:
-        _refuse_twins(places)
-    log.info("Classes, numbered from 0: %s", _some(names))
+        _refuse_case_variants(places)
+    log.info("Classes, numbered from 0: %s", _abbreviate(names))
     return names, numbers
 
 
-def _refuse_twins(places: Mapping[str, str]) -> None:
+def _number_as_pretrained(
+    places: Mapping[str, str], pretrained: str
+) -> tuple[tuple[str, ...], dict[str, int]] | None:
+    """Match the labels to a pretrained classifier's. None if it has no names to go by."""
+    model_labels = _pretrained_labels(pretrained)
+    if not model_labels:
+        return None
+    numbers = _match(list(places), model_labels)
+    unknown = [label for label in places if label not in numbers]
+    if not unknown:
+        shown = [f'{label} as {n} "{model_labels[n]}"' for label, n in numbers.items()]
+        log.info("Labels are those of %s: %s", pretrained, _abbreviate(shown))
+        return model_labels, numbers
+    if all(name.startswith("LABEL_") for name in model_labels):
+        return None
+    label = unknown[0]
+    raise UserError(
+        f'{places[label]}: "{label}" is not one of the {len(model_labels)} labels of '
+        f"{pretrained}, so the model can't be scored on it.{suggest(label, model_labels)}\n"
+        f"Use its labels or their numbers, 0 to {len(model_labels) - 1}; or list yours in the "
+        "order of its outputs, as in data.classes=[bad,good]; or train it on new classes with "
+        "data.classes=sorted."
+    )
+
+
+def _refuse_case_variants(places: Mapping[str, str]) -> None:
     seen: dict[str, str] = {}
     for label, place in places.items():
-        if (twin := seen.setdefault(label.casefold(), label)) != label:
+        twin = seen.setdefault(label.casefold(), label)
+        if twin != label:
             raise UserError(
                 f'{place}: the label "{label}" differs from "{twin}" only in case. Spell them '
                 "alike or, if they are two classes, list all classes in data.classes."
@@ -80,28 +98,32 @@ def _pretrained_labels(name: str) -> tuple[str, ...]:
     return tuple(str(label) for _, label in sorted(config.id2label.items()))
 
 
-def _match(labels: list[str], own: tuple[str, ...]) -> dict[str, int]:
-    """By whole name, else by one of the synonyms that ImageNet's labels list, else by number."""
-    wholes, synonyms = defaultdict(set), defaultdict(set)
-    for number, name in enumerate(own):
-        wholes[_plain(name)].add(number)
+def _match(labels: list[str], model_labels: tuple[str, ...]) -> dict[str, int]:
+    """Match by whole name, else by one of the synonyms that ImageNet lists, else by number."""
+    by_name = defaultdict(set)
+    by_synonym = defaultdict(set)
+    for number, name in enumerate(model_labels):
+        by_name[_normalize(name)].add(number)
         for synonym in name.split(","):
-            synonyms[_plain(synonym)].add(number)
+            by_synonym[_normalize(synonym)].add(number)
     # Where the model's labels are numbers themselves, a number in the data is a name.
-    by_number = not any(name.isdecimal() for name in own)
+    by_number = not any(name.isdecimal() for name in model_labels)
     numbers = {}
     for label in labels:
-        found = wholes[_plain(label)] or synonyms[_plain(label)]
+        found = by_name[_normalize(label)] or by_synonym[_normalize(label)]
         if len(found) == 1:
             numbers[label] = min(found)
-        elif by_number and re.fullmatch(r"\d{1,9}", label) and int(label) < len(own):
+        elif by_number and re.fullmatch(r"\d{1,9}", label) and int(label) < len(model_labels):
             numbers[label] = int(label)
     return numbers
 
 
-def _plain(label: str) -> str:
+def _normalize(label: str) -> str:
     return " ".join(label.replace("_", " ").casefold().split())
 
 
-def _some(items: Sequence[str]) -> str:
-    return ", ".join(items[:12]) + (f" and {len(items) - 12} more" if items[12:] else "")
+def _abbreviate(items: Sequence[str]) -> str:
+    text = ", ".join(items[:_LISTED_LABELS])
+    if len(items) > _LISTED_LABELS:
+        text += f" and {len(items) - _LISTED_LABELS} more"
+    return text

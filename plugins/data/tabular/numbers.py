@@ -1,113 +1,175 @@
-"""Numbers as spreadsheets spell them, with a decimal point or a decimal comma."""
+"""Read numbers as spreadsheets spell them, with a decimal point or a decimal comma."""
 
 import re
-from collections.abc import Sequence
-from typing import Literal
+import unicodedata
+from typing import Any
 
+import attrs
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from runner.plugin_api import UserError
 
-from .table import Column
+from .columns import Column, Table
+from .options import Decimal
 
-Decimal = Literal["point", "comma"]
-_MISSING = {"", "nan", "n/a", "#n/a", "null", "<na>"}
+Numbers = NDArray[np.float64]
+# How cells say that they have no value, in lower case.
+MISSING = frozenset({"", "nan", "n/a", "#n/a", "null", "<na>"})
 # In a column of text these may be meant, as North America or a category of its own.
-_MISSING_NUMBER = _MISSING | {"na", "none", "?", "-", ".", "inf", "-inf"}
+MISSING_NUMBER = MISSING | {"na", "none", "?", "-", ".", "inf", "-inf"}
+
 _LARGEST = float(np.finfo(np.float32).max)
-# Most cells are whole, or have decimals that can't be a group of thousands.
-_PLAIN = re.compile(r"-?\d+(\.(?:\d\d?|\d{4,}))?")
-_DECORATION = re.compile("^[$€£¥']\\s*|(?<=^[-+(])[$€£¥]|\\s*[$€£¥]$")
+_CURRENCY = re.compile("^[$€£¥']\\s*|(?<=^[-+(])[$€£¥]|\\s*[$€£¥]$")
 _SPACES = " '\xa0\u202f\u2009\u2019"
+_DIGITS_AND_MARKS = re.compile(r"[-+]?[\d.,]+(?:[eE][-+]?\d+)?")
+_VOTERS = 1000  # cells that decide whether a column is numeric
+# The two columns of `both_readings`.
+_POINT = 0
+_COMMA = 1
+_DECIMALS = ("point", "comma")
 
 
-def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
-    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{thousands}{_SPACES}]\d{{3}})+"
-    return re.compile(rf"[-+]?(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?")
+def looks_like_number(cell: str) -> bool:
+    """Judge one cell roughly, as is enough to tell a header from a sample."""
+    return bool(_DIGITS_AND_MARKS.fullmatch(cell))
 
 
-_SPELLINGS = {
-    "point": (_pattern(".", ","), str.maketrans("", "", "," + _SPACES)),
-    "comma": (_pattern(",", "."), str.maketrans(",", ".", "." + _SPACES)),
-}
+def is_missing_number(cell: str) -> bool:
+    return cell.casefold() in MISSING_NUMBER
 
 
-def is_missing(cell: str, number: bool = False) -> bool:
-    return cell.casefold() in (_MISSING_NUMBER if number else _MISSING)
-
-
-def readings(cell: str) -> tuple[float | None, float | None]:
-    """The cell's value if decimals follow a point, and if they follow a comma."""
-    if plain_number := _PLAIN.fullmatch(cell):
-        return float(cell), None if plain_number[1] else float(cell)
-    cell = _DECORATION.sub("", cell.replace("\u2212", "-"))
-    if cell.startswith("(") and cell.endswith(")"):
-        cell = "-" + cell[1:-1]
-    scale = 100 if cell.endswith("%") else 1
-    cell = cell.removesuffix("%").rstrip()
-    point, comma = (
-        float(cell.translate(plain)) / scale if pattern.fullmatch(cell) else None
-        for pattern, plain in _SPELLINGS.values()
-    )
-    return point, comma
-
-
-def is_numeric(cells: Sequence[str]) -> bool:
-    """Whether at least half are numbers: the rest are then typos, not categories."""
-    sample = cells[:: 1 + len(cells) // 1000]
-    votes = [readings(cell) != (None, None) for cell in sample if not is_missing(cell, number=True)]
-    return 2 * sum(votes) >= len(votes)
-
-
-def read_numbers(
-    columns: list[Column], decimal: Decimal | None, delimiter: str, fix: str
-) -> list[NDArray[np.float64]]:
-    """The values of one file's numeric columns. `fix` ends the message about a cell of text."""
-    both = [_both_readings(column, fix) for column in columns]
-    # A cell that has only one reading, such as 0,5, shows how its neighbours are meant.
-    shown = [{side for side in (0, 1) if np.isnan(values[:, 1 - side]).any()} for values in both]
-    in_file = set().union(*shown)
-    results = []
-    for column, values, in_column in zip(columns, both, shown, strict=True):
-        sides = {list(_SPELLINGS).index(decimal)} if decimal else in_column or in_file
-        unclear = np.flatnonzero(values[:, 0] != values[:, 1])
-        if len(sides) != 1 and not in_column and len(unclear):
-            # Between commas, 1.234 is plain; 1,234 never is.
-            unclear = unclear[
-                [delimiter != "," or "," in column.cells[row] for row in unclear.tolist()]
-            ]
-            if len(unclear):
-                point, comma = values[unclear[0]]
-                raise UserError(
-                    f'{column.place(unclear[0])}: "{column.cells[unclear[0]]}" may be {point:g} or '
-                    f"{comma:g}. Set data.decimal=point for the first, or comma for the second."
-                )
-        side = min(sides or {0}, key=lambda side: np.isnan(values[:, side]).sum())
-        if len(wrong := np.flatnonzero(np.isnan(values[:, side]))):
-            raise UserError(
-                f'{column.place(wrong[0])}: "{column.cells[wrong[0]]}" is not a number with a '
-                f"decimal {list(_SPELLINGS)[side]}, as "
-                + ("data.decimal says." if decimal else "others in the column are.")
-                + " Write all numbers in one way."
-            )
-        results.append(values[:, side])
-    return results
-
-
-def _both_readings(column: Column, fix: str) -> NDArray[np.float64]:
-    distinct = {cell: index for index, cell in enumerate(set(column.cells))}
-    indices = np.fromiter(map(distinct.__getitem__, column.cells), np.int64)
-    values = np.array([readings(cell) for cell in distinct], np.float64)[indices]
-    for row in np.flatnonzero(~(np.abs(values) <= _LARGEST).any(1))[:1]:
-        cell = column.cells[row]
-        if is_missing(cell, number=True):
-            raise missing_value(column, row)
-        problem = f"is not a number.{fix}" if np.isnan(values[row]).all() else "is too large."
-        raise UserError(f'{column.place(row)}: "{cell[:50]}" {problem}')
+def both_readings(column: Column) -> Numbers:
+    """Return [rows, 2]: each value if decimals follow a point, and a comma. NaN if it has none."""
+    values = _read_bare(column.cells)
+    unread = np.isnan(values).all(1)
+    if unread.any():
+        cells, indices = column.filter(unread).distinct()
+        bare, divisors = zip(*map(_strip_decoration, cells), strict=True)
+        decorated = _read_bare(pa.array(bare, pa.string())) / np.array(divisors)[:, None]
+        values[unread] = decorated[indices]
     return values
 
 
-def missing_value(column: Column, row: int) -> UserError:
-    shown = f'"{column.cells[row]}" is no value' if column.cells[row] else "is empty"
-    return UserError(f"{column.place(row)}: {shown}. Fill it in, or remove the row or the column.")
+def _read_bare(cells: Any) -> Numbers:
+    return np.column_stack([_read_spelling(cells, ".", ","), _read_spelling(cells, ",", ".")])
+
+
+def _read_spelling(cells: Any, decimal: str, thousands: str) -> Numbers:
+    """Read a whole Arrow array at once, which is many times as fast as a loop in Python."""
+    separators = thousands + _SPACES
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{separators}]\d{{3}})+"
+    number = rf"^[-+]?(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?$"
+    matches = pc.match_substring_regex(cells, number)
+    digits = pc.replace_substring_regex(cells.filter(matches), f"[{separators}]", "")
+    if decimal != ".":
+        digits = pc.replace_substring(digits, decimal, ".")
+    values = np.full(len(cells), np.nan)
+    values[matches.to_numpy(zero_copy_only=False)] = digits.cast(pa.float64()).to_numpy()
+    return values
+
+
+def _strip_decoration(cell: str) -> tuple[str, int]:
+    """Turn `$12`, `(3)` or `5%` into a bare number, and what to divide it by."""
+    if not cell.isascii():
+        cell = cell.replace("\u2212", "-")
+        cell = re.sub(r"\d", lambda digit: str(unicodedata.decimal(digit[0])), cell)
+    cell = _CURRENCY.sub("", cell)
+    if cell.startswith("(") and cell.endswith(")"):
+        cell = "-" + cell[1:-1]
+    if cell.endswith("%"):
+        return cell[:-1].rstrip(), 100
+    return cell.rstrip(), 1
+
+
+def share_of_numbers(column: Column) -> float:
+    """Return the share of numbers among the cells that have a value; 1 if none has."""
+    filled = column.filter(~column.where(is_missing_number))
+    if not len(filled):
+        return 1.0
+    is_number = ~np.isnan(both_readings(filled)).all(1)
+    return float(is_number.mean())
+
+
+def is_numeric(column: Column) -> bool:
+    """Tell whether at least half the cells are numbers: the rest are then typos, not categories."""
+    step = 1 + len(column) // _VOTERS
+    voters = attrs.evolve(column, cells=column.cells[::step], lines=column.lines[::step])
+    if voters.where(is_missing_number).all():  # a column that is mostly empty
+        voters = column
+    return share_of_numbers(voters) >= 0.5
+
+
+def read_numbers(table: Table, columns: list[Column], decimal: Decimal | None) -> list[Numbers]:
+    """Return the values of one file's numeric columns, with NaN where one is missing."""
+    reason = "data.decimal says" if decimal else "others in the column are"
+    if table.delimiter is None:
+        decimal = "point"
+        reason = "JSON and Parquet have them"
+    readings = [_checked_readings(column) for column in columns]
+    shown_by_column = [_shown_spellings(values) for values in readings]
+    shown_in_file = set().union(*shown_by_column)
+
+    results = []
+    for column, shown in zip(columns, shown_by_column, strict=True):
+        values = readings.pop(0)  # so that its memory is freed along the way
+        candidates = shown or shown_in_file
+        if decimal:
+            candidates = {_DECIMALS.index(decimal)}
+        if len(candidates) != 1 and not shown:
+            _check_unambiguous(column, values, table.delimiter)
+        unread = np.isnan(values)
+        spelling = min(candidates or {_POINT}, key=lambda side: unread[:, side].sum())
+        wrong = np.flatnonzero(unread[:, spelling] & ~unread.all(1))
+        if len(wrong):
+            raise UserError(
+                f'{column.place(wrong[0])}: "{column.cell(wrong[0])}" is not a number with a '
+                f"decimal {_DECIMALS[spelling]}, as {reason}. Write all numbers in one way."
+            )
+        results.append(values[:, spelling].copy())
+    return results
+
+
+def _checked_readings(column: Column) -> Numbers:
+    """Return `both_readings`, having refused cells that are neither numbers nor missing."""
+    values = both_readings(column)
+    unusable = ~(np.abs(values) <= _LARGEST).any(1)
+    is_missing = column.filter(unusable).where(is_missing_number)
+    wrong = np.flatnonzero(unusable)[~is_missing]
+    if not len(wrong):
+        return values
+    row = wrong[0]
+    problem = "is too large."
+    if np.isnan(values[row]).all():
+        problem = (
+            "is not a number. Correct it, list the column in data.categorical if it holds "
+            "categories, or leave it out with data.ignore."
+        )
+    raise UserError(f'{column.place(row)}: "{column.cell(row)[:50]}" {problem}')
+
+
+def _shown_spellings(values: Numbers) -> set[int]:
+    """Find the spellings that some cell needs. One such as 0,5 shows how the others are meant."""
+    is_read = ~np.isnan(values)
+    shown = set()
+    if (is_read[:, _POINT] & ~is_read[:, _COMMA]).any():
+        shown.add(_POINT)
+    if (is_read[:, _COMMA] & ~is_read[:, _POINT]).any():
+        shown.add(_COMMA)
+    return shown
+
+
+def _check_unambiguous(column: Column, values: Numbers, delimiter: str | None) -> None:
+    ambiguous = (values[:, _POINT] != values[:, _COMMA]) & ~np.isnan(values).all(1)
+    if delimiter == ",":
+        # Between commas, 1.234 is plain; 1,234 never is.
+        ambiguous &= pc.match_substring(column.cells, ",").to_numpy(zero_copy_only=False)
+    if ambiguous.any():
+        row = int(ambiguous.argmax())
+        point, comma = values[row]
+        raise UserError(
+            f'{column.place(row)}: "{column.cell(row)}" may be {point:g} or {comma:g}. Set '
+            "data.decimal=point for the first, or comma for the second."
+        )

@@ -1,6 +1,8 @@
 import csv
 import io
 
+import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,8 +10,9 @@ from hypothesis import strategies as st
 
 from runner.errors import UserError
 from runner_plugins.data.csv import Csv
-from runner_plugins.data.tabular.numbers import readings
-from runner_plugins.data.tabular.table import read_table
+from runner_plugins.data.tabular.columns import Column
+from runner_plugins.data.tabular.formats import read_table
+from runner_plugins.data.tabular.numbers import both_readings
 from tests.plugins.data import tiny_hub
 from tests.plugins.data.samples import batch, everything, stored
 
@@ -71,7 +74,7 @@ def test_ordinary_files_give_the_clean_result(tmp_path, text, encoding):
         ("a;label\n1.234;x\n5;y", 'line 2, .*"1.234" may be 1.234 or 1234'),
         ('a,label\n"1,234",x\n5,y', 'line 2, .*"1,234" may be 1234 or 1.234'),
         (CLEAN.replace("label", "labl"), 'no column "label". Did you mean "labl"'),
-        (CLEAN.replace("city", "Label"), "two columns"),
+        (CLEAN.replace("city", "label"), "two columns"),
         (CLEAN.replace("city", ""), "column 2 has no name"),
         (CLEAN.replace("dog", "cat"), "only class"),
         ("a,label\n", "no rows"),
@@ -107,7 +110,9 @@ def test_an_unclear_number_follows_the_option_or_the_file(tmp_path, other, decim
 @given(st.floats(-1e12, 1e12), st.sampled_from([".2f", ",.3f", ",.0f", "e"]))
 def test_formatted_numbers_come_back(value, form):
     text, expected = format(value, form), float(format(value, form.lstrip(",")))
-    assert readings(text)[0] == readings(text.translate(str.maketrans(".,", ",.")))[1] == expected
+    cells = pa.array([text, text.translate(str.maketrans(".,", ",.")), f"${text}"])
+    values = both_readings(Column("f", "x", cells, np.arange(3)))
+    assert values[0, 0] == values[1, 1] == values[2, 0] == expected
 
 
 _cells = st.text('ab,;"\t\n é', max_size=5).map(lambda cell: f"<{cell}>")
@@ -119,8 +124,8 @@ def test_whatever_a_csv_writer_writes_comes_back(tmp_path_factory, written, deli
     buffer, file = io.StringIO(), tmp_path_factory.getbasetemp() / "written.csv"
     csv.writer(buffer, delimiter=delimiter).writerows([("x", "y"), *written])
     file.write_bytes(buffer.getvalue().encode())
-    table = read_table(file, ["y"])
-    assert list(zip(table.column("x").cells, table.column("y").cells, strict=True)) == written
+    table = read_table(file, ["y"], Csv())
+    assert list(zip(table.column("x").texts(), table.column("y").texts(), strict=True)) == written
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,27 @@
+"""Tables in CSV, JSON Lines or Parquet: a target, and numbers and categories or one text."""
+
+from pathlib import Path
+
+import attrs
+
+from runner.plugin_api import Count, DataInfo, DataSource, NewInputs, Positive, Splits
+
+from .tabular.options import TableOptions
+
+
+@attrs.frozen(kw_only=True)
+class TableSource(TableOptions, DataSource):
+    """The methods import their work when they are called, because it needs pyarrow."""
+
+    batch_size: Positive = 32
+    num_workers: Count = 0
+
+    def load(self) -> Splits:
+        from .tabular.splits import load_splits
+
+        return load_splits(self)
+
+    def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
+        from .tabular.new_rows import read_new_rows
+
+        return read_new_rows(path, info, self)

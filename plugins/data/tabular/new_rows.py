@@ -1,0 +1,71 @@
+"""Prepare the rows of `predict.input` as the packed model's `DataInfo` records."""
+
+from pathlib import Path
+from typing import Any
+
+import attrs
+from torch import Tensor
+
+from runner.plugin_api import DataInfo, NewInputs, UserError
+
+from ..arrays import unlabelled
+from ..locations import existing
+from .columns import Table
+from .features import encode, missing_tests
+from .formats import read_table
+from .options import TableOptions
+from .samples import MissingTests, drop_missing, read_samples, refuse_missing, report_filled
+from .tokens import is_missing_text, tokenize
+
+_MISSING_FIX = (
+    "Fill in the values, or remove the rows. A model fills them itself if it was made with "
+    "data.missing=fill."
+)
+
+
+def read_new_rows(path: Path, info: DataInfo, options: TableOptions) -> NewInputs:
+    existing(path, "a table", "predict.input")
+    recorded = info.preprocessing
+    tests: MissingTests
+    if "text" in recorded:
+        fills = "fill" in recorded
+        tests = {recorded["text"]: is_missing_text}
+    else:
+        fills = all("fill" in feature for feature in recorded["columns"])
+        tests = missing_tests(recorded["columns"], fills or options.allows_missing)
+
+    has_header = "no_header" not in recorded
+    table = read_table(path, list(tests), attrs.evolve(options, header=has_header))
+    if not has_header and table.delimiter is not None:
+        table = _number_as_in_training(table, list(tests), recorded["no_header"])
+    samples = read_samples(table, tests, options.decimal, "predict.input: ")
+    if options.missing == "drop":
+        samples = drop_missing(samples, list(tests))
+    elif fills:
+        report_filled(samples)
+    else:
+        refuse_missing([samples], _MISSING_FIX)
+
+    inputs: Tensor | dict[str, Tensor]
+    if "text" in recorded:
+        texts = samples.columns[recorded["text"]].texts()
+        inputs = tokenize(texts, recorded["tokenizer"], info.input_shape[0])
+    else:
+        inputs = encode(samples, recorded["columns"])
+    column = samples.any_column
+    return unlabelled(inputs, [f"{column.unit} {line}" for line in column.lines])
+
+
+def _number_as_in_training(table: Table, inputs: list[str], recorded: dict[str, Any]) -> Table:
+    """Name a headerless file's columns: all of training's, all but the target, or the inputs."""
+    everything = [str(index) for index in range(recorded["width"])]
+    without_target = [name for name in everything if name != recorded["target"]]
+    for names in (everything, without_target, inputs):
+        if len(names) == len(table.columns):
+            pairs = zip(table.columns, names, strict=True)
+            columns = [attrs.evolve(column, name=name) for column, name in pairs]
+            return attrs.evolve(table, columns=columns)
+    raise UserError(
+        f"predict.input: {table.file} has {len(table.columns)} column(s). Give the "
+        f"{len(everything)} of the training file, with or without the target."
+    )
