@@ -58,10 +58,8 @@ def main() -> None:
             write_table(file, options.rows, spelling)
             seconds, memory = measure(sys.executable, OURS, file)
             peer_seconds, peer_memory = measure(*peer, file)
-            print(
-                f"| {spelling} | {seconds:.2f} | {peer_seconds:.2f} | {peer_seconds / seconds:.2f}x "
-                f"| {memory:.0f} | {peer_memory:.0f} |"
-            )
+            times = f"{seconds:.2f} | {peer_seconds:.2f} | {peer_seconds / seconds:.2f}x"
+            print(f"| {spelling} | {times} | {memory:.0f} | {peer_memory:.0f} |")
 
 
 if __name__ == "__main__":

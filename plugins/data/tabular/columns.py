@@ -1,7 +1,8 @@
 """A table in memory. Whatever the file's format, a cell is trimmed text, and "" if it is empty."""
 
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,17 @@ from runner.plugin_api import UserError, suggest
 Mask = NDArray[np.bool_]
 BLANK = " \t\n\xa0\u2009\u200b\u202f\u3000"
 MAX_CELLS = 2**28
+
+
+@contextmanager
+def system_memory() -> Iterator[None]:
+    """Have Arrow allocate as numpy does. Its own pool keeps what is freed from all other use."""
+    pool = pa.default_memory_pool()
+    pa.set_memory_pool(pa.system_memory_pool())
+    try:
+        yield
+    finally:
+        pa.set_memory_pool(pool)
 
 
 def composed(text: str) -> str:
@@ -130,7 +142,7 @@ class Table:
         return selected
 
 
-def cells_by_column(rows: Any, width: int) -> list[Any]:
+def cells_by_column(rows: Iterator[list[str]], width: int) -> list[Any]:
     """Turn an iterator over rows of `width` strings into an Arrow array for each column."""
     # A few rows at a time, so that the Python strings of a whole table never exist at once.
     rows_at_once = max(64, 2**15 // width)
@@ -141,6 +153,11 @@ def cells_by_column(rows: Any, width: int) -> list[Any]:
             break
         for column_parts, cells in zip(parts, zip(*chunk, strict=True), strict=True):
             column_parts.append(pa.array(cells, pa.string()))
+    return join_parts(parts)
+
+
+def join_parts(parts: list[list[Any]]) -> list[Any]:
+    """Join each column's Arrow arrays into one, and free them along the way."""
     columns = []
     for column_parts in parts:
         columns.append(pa.concat_arrays(column_parts))

@@ -6,8 +6,10 @@ import re
 from array import array
 from collections.abc import Iterator, MutableSequence, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runner.plugin_api import UserError
 
@@ -19,6 +21,7 @@ from .records import (
     check_quotes_close,
     check_rows_not_merged,
     has_stray_quotes,
+    split_plain_lines,
     split_records,
     unreadable,
 )
@@ -33,12 +36,42 @@ def read_delimited(
     file: Path, lines: list[str], wanted: Sequence[str], options: TableOptions
 ) -> Table:
     layout = find_layout(file, lines, wanted, options)
-    quotes = options.quotes
+    columns = _read_plain(file, lines, layout)
+    if columns is None:
+        columns = _read_row_by_row(file, lines, layout, options.quotes)
+    columns = [
+        column for index, column in enumerate(columns) if not _is_left_out(column, index, layout)
+    ]
+    _check_last_row_is_no_summary(columns)
+    return Table(file, columns, layout.delimiter)
+
+
+def _read_plain(file: Path, lines: list[str], layout: Layout) -> list[Column] | None:
+    """Read a file in which every line below the header is a sample. Return None for others."""
+    skipped = layout.first_line
+    if not layout.has_header:
+        skipped -= 1
+    if any(line.count('"') % 2 for line in lines[:skipped]):
+        return None  # the header may go on below
+    arrays = split_plain_lines(lines[skipped:], layout.delimiter, len(layout.names))
+    if arrays is None:
+        return None
+    numbers = np.arange(skipped, len(lines)) + 1
+    columns = _as_columns(file, layout, arrays, numbers)
+    # An empty row and a repeated header both show in the last cell, which is often a label.
+    suspects = ("", column_key(layout.names[-1]))
+    if columns[-1].where(lambda cell: column_key(cell) in suspects).any():
+        return None
+    return columns
+
+
+def _read_row_by_row(
+    file: Path, lines: list[str], layout: Layout, quotes: bool | None
+) -> list[Column]:
     width = len(layout.names)
     is_tsv = layout.delimiter == "\t"
     if quotes is None and is_tsv and has_stray_quotes(file, lines, layout.first_line, width):
         quotes = False
-
     line_numbers = array("q")
     rows = _sample_rows(file, lines, layout, quotes, line_numbers)
     try:
@@ -50,15 +83,15 @@ def read_delimited(
         raise UserError(
             f"{file}: has no rows below the header on line {layout.first_line}. Add some."
         )
+    return _as_columns(file, layout, arrays, np.array(line_numbers))
 
-    numbers = np.array(line_numbers)
-    columns = []
-    for index, name in enumerate(layout.names):
-        column = Column(file, name, arrays[index], numbers)
-        if not _is_left_out(column, index, layout):
-            columns.append(column)
-    _check_last_row_is_no_summary(columns)
-    return Table(file, columns, layout.delimiter)
+
+def _as_columns(
+    file: Path, layout: Layout, arrays: list[Any], lines: NDArray[np.int64]
+) -> list[Column]:
+    return [
+        Column(file, name, cells, lines) for name, cells in zip(layout.names, arrays, strict=True)
+    ]
 
 
 def _sample_rows(

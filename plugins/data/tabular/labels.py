@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -50,6 +51,7 @@ def number_labels(
         )
     if not listed:
         _refuse_case_variants(places)
+        _warn_of_lookalikes(places)
     log.info("Classes, numbered from 0: %s", _abbreviate(names))
     return names, numbers
 
@@ -87,6 +89,21 @@ def _refuse_case_variants(places: Mapping[str, str]) -> None:
             raise UserError(
                 f'{place}: the label "{label}" differs from "{twin}" only in case. Spell them '
                 "alike or, if they are two classes, list all classes in data.classes."
+            )
+
+
+def _warn_of_lookalikes(places: Mapping[str, str]) -> None:
+    """Point out labels that differ only in a final period, spacing or the width of letters."""
+    seen: dict[str, str] = {}
+    for label, place in places.items():
+        words = unicodedata.normalize("NFKC", label).rstrip(".").split()
+        twin = seen.setdefault(" ".join(words), label)
+        if twin != label:
+            log.warning(
+                '%s: "%s" and "%s" are read as two classes. If they are one, spell them alike.',
+                place,
+                label,
+                twin,
             )
 
 

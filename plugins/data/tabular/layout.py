@@ -174,7 +174,7 @@ def _check_header_is_no_sample(file: Path, layout: Layout, wanted: Sequence[str]
         "If the file has no header, set data.header=false: its columns are then 0, 1, 2 and so "
         "on. If these are the columns' names, set data.header=true."
     )
-    if not _counts_up([name for name in layout.names if looks_like_number(name)]):
+    if not _are_serial_numbers([name for name in layout.names if looks_like_number(name)]):
         raise UserError(
             f'{file}, line {layout.first_line}: "{shown}" looks like a sample, not like a '
             f"header. {advice}"
@@ -184,11 +184,12 @@ def _check_header_is_no_sample(file: Path, layout: Layout, wanted: Sequence[str]
     )
 
 
-def _counts_up(names: list[str]) -> bool:
-    """Tell whether names rise in even steps, as pandas' default names and years do."""
+def _are_serial_numbers(names: list[str]) -> bool:
+    """Tell whether names are pandas' 0, 1, 2 in any order, or rise in even steps as years do."""
     if not all(name.isdecimal() and len(name) < 10 for name in names):
         return False
-    steps = {int(second) - int(first) for first, second in pairwise(names)}
-    if len(names) == 2:
+    numbers = list(map(int, names))
+    steps = {second - first for first, second in pairwise(numbers)}
+    if len(numbers) < 3:
         return steps == {1}
-    return len(steps) == 1 and min(steps) > 0
+    return sorted(numbers) == list(range(len(numbers))) or (len(steps) == 1 and min(steps) > 0)

@@ -10,7 +10,7 @@ from runner.plugin_api import DataInfo, NewInputs, UserError
 
 from ..arrays import unlabelled
 from ..locations import existing
-from .columns import Table
+from .columns import Table, system_memory
 from .features import encode, missing_tests
 from .formats import read_table
 from .options import TableOptions
@@ -23,6 +23,7 @@ _MISSING_FIX = (
 )
 
 
+@system_memory()
 def read_new_rows(path: Path, info: DataInfo, options: TableOptions) -> NewInputs:
     existing(path, "a table", "predict.input")
     recorded = info.preprocessing

@@ -18,12 +18,15 @@ from .options import Decimal
 Numbers = NDArray[np.float64]
 # How cells say that they have no value, in lower case.
 MISSING = frozenset({"", "nan", "n/a", "#n/a", "null", "<na>"})
+_SPREADSHEET_ERRORS = {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 # In a column of text these may be meant, as North America or a category of its own.
-MISSING_NUMBER = MISSING | {"na", "none", "?", "-", ".", "inf", "-inf"}
+MISSING_NUMBER = MISSING | _SPREADSHEET_ERRORS | {"na", "none", "?", "-", ".", "inf", "-inf"}
 
 _LARGEST = float(np.finfo(np.float32).max)
 _CURRENCY = re.compile("^[$€£¥']\\s*|(?<=^[-+(])[$€£¥]|\\s*[$€£¥]$")
 _SPACES = " '\xa0\u202f\u2009\u2019"
+# The minus sign, and the full-width signs of Chinese and Japanese keyboards.
+_ASCII_SIGNS = str.maketrans("\u2212\uff0d\uff0b\uff0e\uff0c\uff05", "--+.,%")
 _DIGITS_AND_MARKS = re.compile(r"[-+]?[\d.,]+(?:[eE][-+]?\d+)?")
 _VOTERS = 1000  # cells that decide whether a column is numeric
 # The two columns of `both_readings`.
@@ -43,14 +46,14 @@ def is_missing_number(cell: str) -> bool:
 
 def both_readings(column: Column) -> Numbers:
     """Return [rows, 2]: each value if decimals follow a point, and a comma. NaN if it has none."""
-    values = _read_bare(column.cells)
+    encoded = column.cells.dictionary_encode()  # most columns have few different cells
+    values = _read_bare(encoded.dictionary)
     unread = np.isnan(values).all(1)
     if unread.any():
-        cells, indices = column.filter(unread).distinct()
+        cells = encoded.dictionary.filter(unread).to_pylist()
         bare, divisors = zip(*map(_strip_decoration, cells), strict=True)
-        decorated = _read_bare(pa.array(bare, pa.string())) / np.array(divisors)[:, None]
-        values[unread] = decorated[indices]
-    return values
+        values[unread] = _read_bare(pa.array(bare, pa.string())) / np.array(divisors)[:, None]
+    return values[encoded.indices.to_numpy()]
 
 
 def _read_bare(cells: Any) -> Numbers:
@@ -63,7 +66,10 @@ def _read_spelling(cells: Any, decimal: str, thousands: str) -> Numbers:
     whole = rf"\d+|[1-9]\d{{0,2}}(?:[{separators}]\d{{3}})+"
     number = rf"^[-+]?(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?$"
     matches = pc.match_substring_regex(cells, number)
-    digits = pc.replace_substring_regex(cells.filter(matches), f"[{separators}]", "")
+    digits = pc.replace_substring(cells.filter(matches), thousands, "")
+    # Replacing by a pattern is slow, and few files need it.
+    if pc.any(pc.match_substring_regex(digits, f"[{_SPACES}]")).as_py():
+        digits = pc.replace_substring_regex(digits, f"[{_SPACES}]", "")
     if decimal != ".":
         digits = pc.replace_substring(digits, decimal, ".")
     values = np.full(len(cells), np.nan)
@@ -74,7 +80,7 @@ def _read_spelling(cells: Any, decimal: str, thousands: str) -> Numbers:
 def _strip_decoration(cell: str) -> tuple[str, int]:
     """Turn `$12`, `(3)` or `5%` into a bare number, and what to divide it by."""
     if not cell.isascii():
-        cell = cell.replace("\u2212", "-")
+        cell = cell.translate(_ASCII_SIGNS)
         cell = re.sub(r"\d", lambda digit: str(unicodedata.decimal(digit[0])), cell)
     cell = _CURRENCY.sub("", cell)
     if cell.startswith("(") and cell.endswith(")"):

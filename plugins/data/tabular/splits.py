@@ -17,7 +17,7 @@ from ..locations import split_files
 from ..splitting import divide
 from . import features as feature_columns
 from . import targets as target_column
-from .columns import Table
+from .columns import Table, system_memory
 from .features import Feature
 from .formats import read_table
 from .options import TableOptions
@@ -48,6 +48,7 @@ class _Roles:
     categorical: list[str]
 
 
+@system_memory()
 def load_splits(options: TableOptions) -> Splits:
     # 1. Read the files, and give each column its role.
     paths = split_files(options.path, ".csv")

@@ -189,8 +189,30 @@ def test_a_sample_is_not_taken_for_the_header(tmp_path, text):
         new_rows(tmp_path, "9\n", splits)
 
 
+@pytest.mark.parametrize("lookalike", ["dog.", "\uff44og"])
+def test_labels_that_look_alike_are_pointed_out(tmp_path, caplog, lookalike):
+    source(tmp_path, "x,y\n" + "1,cat\n2,dog\n" * 4 + f"3,{lookalike}\n").load()
+    assert f'line 10, column "y": "{lookalike}" and "dog" are read as two' in caplog.text
+
+
+def test_full_width_digits_are_numbers_and_spreadsheet_errors_are_gaps(tmp_path):
+    text = "x,y\n" + "\uff0d\uff11\uff0e\uff15,a\n2,b\n#DIV/0!,a\n" * 4
+    splits = source(tmp_path, text, missing="drop", standardize=False).load()
+    assert sorted(everything(splits)[0].tolist()) == [[-1.5]] * 4 + [[2]] * 4
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.lists(st.text("ab1 \xa0", max_size=3), min_size=2, max_size=2), max_size=5))
+def test_lines_without_quotes_are_trimmed_and_empty_ones_skipped(tmp_path_factory, written):
+    text = "x,y\nfirst,row\n" + "".join(f"{x},{y}\n" for x, y in written)
+    trimmed = [(x.strip(), y.strip()) for x, y in written if (x + y).strip()]
+    read = cells(tmp_path_factory.getbasetemp(), text)
+    assert list(zip(read["x"], read["y"], strict=True)) == [("first", "row"), *trimmed]
+
+
 def test_numbers_may_name_columns(tmp_path):
     assert list(cells(tmp_path, "0,1,2\n5,3,1\n", target=2)) == ["0", "1", "2"]
+    assert list(cells(tmp_path, "2,0,1\n5,3,1\n", target=2)) == ["2", "0", "1"]
     assert list(cells(tmp_path, "7.5,3,y\n5,3,a\n")) == ["7.5", "3", "y"]
     assert list(cells(tmp_path, "9,4\n5,3\n", target=4, header=True)) == ["9", "4"]
 
