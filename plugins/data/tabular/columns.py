@@ -62,6 +62,9 @@ class Column:
     def __len__(self) -> int:
         return len(self.lines)
 
+    def is_empty(self) -> bool:
+        return not self.where(bool).any()
+
     def place(self, row: int) -> str:
         return f'{self.file}, {self.unit} {self.lines[row]}, column "{self.name}"'
 
@@ -105,6 +108,12 @@ class Table:
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
+
+    def without_empty_end(self) -> "Table":
+        """Drop an empty last column. Without a header, it is a delimiter that ends each line."""
+        if self.columns[-1].is_empty():
+            return attrs.evolve(self, columns=self.columns[:-1])
+        return self
 
     def column(self, name: str, key: str = "") -> Column:
         """Find a column by its exact name, else by `column_key`. `key` begins the messages."""

@@ -142,16 +142,11 @@ def _fit_to_width(file: Path, line: int, cells: list[str], layout: Layout) -> li
 
 def _is_left_out(column: Column, index: int, layout: Layout) -> bool:
     """Tell whether a column has no name, and is empty or an index. Refuse other unnamed ones."""
-    is_named = layout.has_header and column.name not in ("", "Unnamed: 0")
-    if is_named:
+    if column.name not in ("", "Unnamed: 0"):
         return False
-    different = column.cells.unique()
-    if len(different) == 1 and not different[0].as_py():
-        # Without a header, only a delimiter at the end of each line makes no column.
-        return layout.has_header or index == len(layout.names) - 1
-    if not layout.has_header:
-        return False
-    if index == 0 and len(different) == len(column):
+    if column.is_empty():
+        return True
+    if index == 0 and len(column.cells.unique()) == len(column):
         log.info("%s: the first column has no name, so it is left out as an index.", column.file)
         return True
     raise UserError(

@@ -58,9 +58,16 @@ def find_layout(
     if options.header is False:
         return _layout_without_header(rows_by_delimiter)
 
-    layout = _layout_with_header(rows_by_delimiter, wanted)
-    if _has_row_names(layout, lines):
-        return attrs.evolve(layout, names=["", *layout.names])
+    delimiter, index = _find_header(rows_by_delimiter, wanted)
+    rows = rows_by_delimiter[delimiter]
+    layout = _layout_below(rows[index:], delimiter)
+    candidates = [layout]
+    if index == 1 and not set(map(column_key, wanted)) & set(map(column_key, layout.names)):
+        # With no known name to go by, a header that is one cell short passes for a title.
+        candidates.append(_layout_below(rows, delimiter))
+    for candidate in candidates:
+        if _has_row_names(candidate, lines):
+            return attrs.evolve(candidate, names=["", *candidate.names])
     if options.header is None:
         _check_header_is_no_sample(file, layout, wanted)
     return layout
@@ -93,10 +100,10 @@ def _layout_without_header(rows_by_delimiter: dict[str, list[Record]]) -> Layout
     return Layout(delimiter, names, rows[0].line, False, [row.cells for row in rows])
 
 
-def _layout_with_header(
+def _find_header(
     rows_by_delimiter: dict[str, list[Record]], wanted: Sequence[str]
-) -> Layout:
-    """Take as the header the first row that has the most wanted columns."""
+) -> tuple[str, int]:
+    """Return the delimiter and the index of the first row that has the most wanted columns."""
     keys = set(map(column_key, wanted))
     candidates = []
     for delimiter, records in rows_by_delimiter.items():
@@ -114,8 +121,12 @@ def _layout_with_header(
             rank = (found, filled, fits, -records[index].line)
             candidates.append((rank, delimiter, index))
     _, delimiter, index = max(candidates, key=lambda candidate: candidate[0])
+    return delimiter, index
 
-    header, *below = rows_by_delimiter[delimiter][index:]
+
+def _layout_below(rows: list[Record], delimiter: str) -> Layout:
+    """Take the first of the rows as the header."""
+    header, *below = rows
     names = [composed(cell) for cell in header.cells]
     examples = [row.cells for row in below if row.cells != header.cells]
     return Layout(delimiter, names, header.line, True, examples)

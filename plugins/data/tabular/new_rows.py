@@ -61,12 +61,18 @@ def _number_as_in_training(table: Table, inputs: list[str], recorded: dict[str, 
     """Name a headerless file's columns: all of training's, all but the target, or the inputs."""
     everything = [str(index) for index in range(recorded["width"])]
     without_target = [name for name in everything if name != recorded["target"]]
-    for names in (everything, without_target, inputs):
-        if len(names) == len(table.columns):
-            pairs = zip(table.columns, names, strict=True)
-            columns = [attrs.evolve(column, name=name) for column, name in pairs]
-            return attrs.evolve(table, columns=columns)
-    raise UserError(
-        f"predict.input: {table.file} has {len(table.columns)} column(s). Give the "
-        f"{len(everything)} of the training file, with or without the target."
-    )
+    names_by_width = {len(names): names for names in (inputs, without_target, everything)}
+    widths = {len(table.columns), len(table.without_empty_end().columns)} & names_by_width.keys()
+    if not widths:
+        raise UserError(
+            f"predict.input: {table.file} has {len(table.columns)} column(s). Give the "
+            f"{len(everything)} of the training file, with or without the target."
+        )
+    if len(widths) > 1:
+        raise UserError(
+            f"predict.input: every line of {table.file} ends with {table.delimiter!r}. If a value "
+            "is missing there, write NaN. If not, remove that character."
+        )
+    pairs = zip(table.columns, names_by_width[widths.pop()], strict=False)
+    columns = [attrs.evolve(column, name=name) for column, name in pairs]
+    return attrs.evolve(table, columns=columns)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from runner.plugin_api import UserError
+from runner.plugin_api import UserError, refuse
 
 from .columns import Column, Table
 from .options import Decimal
@@ -53,7 +53,7 @@ def both_readings(column: Column) -> Numbers:
         cells = encoded.dictionary.filter(unread).to_pylist()
         bare, divisors = zip(*map(_strip_decoration, cells), strict=True)
         values[unread] = _read_bare(pa.array(bare, pa.string())) / np.array(divisors)[:, None]
-    return values[encoded.indices.to_numpy()]
+    return values.take(encoded.indices.to_numpy(), axis=0)
 
 
 def _read_bare(cells: Any) -> Numbers:
@@ -114,7 +114,8 @@ def read_numbers(table: Table, columns: list[Column], decimal: Decimal | None) -
     if table.delimiter is None:
         decimal = "point"
         reason = "JSON and Parquet have them"
-    readings = [_checked_readings(column) for column in columns]
+    readings = [both_readings(column) for column in columns]
+    refuse(filter(None, map(_describe_non_number, columns, readings)))
     shown_by_column = [_shown_spellings(values) for values in readings]
     shown_in_file = set().union(*shown_by_column)
 
@@ -138,14 +139,14 @@ def read_numbers(table: Table, columns: list[Column], decimal: Decimal | None) -
     return results
 
 
-def _checked_readings(column: Column) -> Numbers:
-    """Return `both_readings`, having refused cells that are neither numbers nor missing."""
-    values = both_readings(column)
-    unusable = ~(np.abs(values) <= _LARGEST).any(1)
+def _describe_non_number(column: Column, values: Numbers) -> str | None:
+    """Name the column's first cell that is neither a usable number nor missing."""
+    usable = np.abs(values) <= _LARGEST
+    unusable = ~usable[:, _POINT] & ~usable[:, _COMMA]
     is_missing = column.filter(unusable).where(is_missing_number)
     wrong = np.flatnonzero(unusable)[~is_missing]
     if not len(wrong):
-        return values
+        return None
     row = wrong[0]
     problem = "is too large."
     if np.isnan(values[row]).all():
@@ -153,7 +154,7 @@ def _checked_readings(column: Column) -> Numbers:
             "is not a number. Correct it, list the column in data.categorical if it holds "
             "categories, or leave it out with data.ignore."
         )
-    raise UserError(f'{column.place(row)}: "{column.cell(row)[:50]}" {problem}')
+    return f'{column.place(row)}: "{column.cell(row)[:50]}" {problem}'
 
 
 def _shown_spellings(values: Numbers) -> set[int]:

@@ -101,6 +101,11 @@ def _read_tables(paths: list[Path], options: TableOptions) -> list[Table]:
         # The other files must have the same names, so their headers can't be samples.
         options = attrs.evolve(options, header=True)
     tables = [train, *(read_table(path, wanted, options) for path in paths[1:])]
+    if all(table.delimiter is None for table in tables):
+        _refuse_keys_of_delimited_text(train.file, options)
+    if options.header is False:
+        tables = [table.without_empty_end() for table in tables]
+        train = tables[0]
     for table in tables:
         table.column(wanted[0], "data.target: ")
         if options.header is False and len(table.columns) != len(train.columns):
@@ -108,8 +113,6 @@ def _read_tables(paths: list[Path], options: TableOptions) -> list[Table]:
                 f"{table.file}: has {len(table.columns)} columns, but {train.file} has "
                 f"{len(train.columns)}. With data.header=false, all files need the same."
             )
-    if all(table.delimiter is None for table in tables):
-        _refuse_keys_of_delimited_text(train.file, options)
     return tables
 
 

@@ -187,6 +187,12 @@ def test_a_sample_is_not_taken_for_the_header(tmp_path, text):
         assert batch(new_rows(tmp_path, new, splits).samples)[0].tolist() == [[9, 0.5]]
     with pytest.raises(UserError, match="has 1 column"):
         new_rows(tmp_path, "9\n", splits)
+    with pytest.raises(UserError, match="ends with ','"):
+        new_rows(tmp_path, "1,9,\n", splits)
+    trailing = text.replace("\n", ",\n") * 4
+    assert_same(
+        source(tmp_path, trailing, target=0, header=False, standardize=False).load(), splits
+    )
 
 
 @pytest.mark.parametrize("lookalike", ["dog.", "\uff44og"])
@@ -239,6 +245,13 @@ def test_columns_that_differ_in_case_are_two(tmp_path):
 @pytest.mark.parametrize("text", ['"x","y"\n"u",1.5,"a"\n"v",2.5,"b"\n', "x,y\n1,1.5,a\n2,2.5,b\n"])
 def test_row_names_without_a_header_cell_are_left_out(tmp_path, text):
     assert cells(tmp_path, text) == {"x": ["1.5", "2.5"], "y": ["a", "b"]}
+    with pytest.raises(UserError, match="Choose from: x, y"):
+        source(tmp_path, text, target="label").load()
+
+
+def test_all_columns_with_text_among_numbers_are_named_at_once(tmp_path):
+    with pytest.raises(UserError, match=r'"a": "A/5" is not a number.*\n.*"b": "D" is not'):
+        source(tmp_path, "a,b,y\n1,2,p\nA/5,4,q\n5,D,p\n").load()
 
 
 def test_a_number_cut_at_its_comma_is_no_row_name(tmp_path):
