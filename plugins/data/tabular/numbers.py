@@ -53,7 +53,8 @@ def both_readings(column: Column) -> Numbers:
         cells = encoded.dictionary.filter(unread).to_pylist()
         bare, divisors = zip(*map(_strip_decoration, cells), strict=True)
         values[unread] = _read_bare(pa.array(bare, pa.string())) / np.array(divisors)[:, None]
-    return values.take(encoded.indices.to_numpy(), axis=0)
+    indices: NDArray[np.int32] = encoded.indices.to_numpy()
+    return values[indices]
 
 
 def _read_bare(cells: Any) -> Numbers:
