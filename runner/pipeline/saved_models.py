@@ -28,7 +28,7 @@ def save_packed(model: nn.Module, path: Path, data: RunData) -> None:
     """Write the packed file, with what it needs to read new inputs and to name its answers."""
     metadata = {}
     if data.loaders.info is not None:
-        metadata["data"] = attrs.asdict(data.loaders.info)
+        metadata["data"] = attrs.asdict(data.for_packed_file(data.loaders.info))
     packed_file.save(model, path, metadata=metadata)
 
 

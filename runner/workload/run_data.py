@@ -15,6 +15,8 @@ from runner.data.splits import Loaders
 from runner.errors import UserError
 from runner.workload.batch_layout import BatchLayout
 
+_SHORT_TARGET_SCALE = 16  # outputs
+
 
 class RunData:
     """Reads nothing until it is asked, and imports Lightning only for a Lightning class.
@@ -35,12 +37,30 @@ class RunData:
         if self.source is None:
             return self._lightning_loaders()
         loaders = splits.of_source(self.source, self._settings)
-        if self.stored_info and _as_json(loaders.info) != _as_json(self.stored_info):
+        if not self._matches_stored_info(loaders.info):
             raise UserError(
                 "data: its classes, shape or preprocessing are not those that the packed "
                 "model was made with. For new files, use task=predict predict.input=FILE."
             )
         return loaders
+
+    def for_packed_file(self, info: DataInfo) -> DataInfo:
+        """Leave out a long `target_scale`, unless the model is built from it.
+
+        It has a pair for each output, so for an image it can outweigh the whole model.
+        """
+        model = self._settings.model
+        is_needed = "target_scale" in model and model["target_scale"] is None
+        if is_needed or len(info.target_scale or ()) <= _SHORT_TARGET_SCALE:
+            return info
+        return attrs.evolve(info, target_scale=None)
+
+    def _matches_stored_info(self, info: DataInfo | None) -> bool:
+        if info is None or self.stored_info is None:
+            return True
+        # Both sides, because a packed file may hold a long `target_scale` that it does not need.
+        stored = self.for_packed_file(self.stored_info)
+        return _as_json(self.for_packed_file(info)) == _as_json(stored)
 
     @cached_property
     def first_batch(self) -> Any:
