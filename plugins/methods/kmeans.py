@@ -22,9 +22,11 @@ _REACH = 4
 
 def kmeans(values: Tensor, weights: Tensor, k: int) -> Tensor:
     """Return ascending centroids [tables, k] for `values` and `weights` of shape [tables, n]."""
-    # These are many small steps in float64. The CPU suits them, and it sums in a fixed order.
-    values = values.cpu()
-    weights = weights.cpu()
+    device = values.device
+    # The prefix sums need float64, which MPS lacks, and CUDA adds them in no fixed order.
+    if values.is_mps or torch.are_deterministic_algorithms_enabled():
+        values = values.cpu()
+        weights = weights.cpu()
     if values.shape[1] > 64 * _BINS:
         values, weights = _merge_into_bins(values, weights)
     values, weights = _sort(values, weights)
@@ -35,7 +37,7 @@ def kmeans(values: Tensor, weights: Tensor, k: int) -> Tensor:
     moment = _prefix_sums(weights * values)
     cuts = _candidate_cuts(values, mass, k)
     centroids = _initial_centroids(values, mass, moment, cuts, k)
-    return _lloyd(values, mass, moment, centroids).float()
+    return _lloyd(values, mass, moment, centroids).float().to(device)
 
 
 def _prefix_sums(terms: Tensor) -> Tensor:
@@ -45,7 +47,7 @@ def _prefix_sums(terms: Tensor) -> Tensor:
 
 def _sort(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Sort each table's values, and put their weights in the same order."""
-    if (weights == 1).all():
+    if values.is_cpu and (weights == 1).all():
         # Without indices, NumPy's vectorised sort is over ten times as fast.
         ascending = np.sort(values.detach().numpy(), axis=1)
         return torch.from_numpy(ascending).contiguous(), weights
@@ -66,7 +68,7 @@ def _merge_into_bins(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     low, high = values.aminmax(dim=1, keepdim=True)
     width = (high - low) / (bin_count - 1)
     width = width.clamp(min=torch.finfo(torch.float32).tiny)
-    bin_weights = torch.zeros(len(values), bin_count, dtype=torch.float64)
+    bin_weights = values.new_zeros(len(values), bin_count, dtype=torch.float64)
     bin_totals = torch.zeros_like(bin_weights)
     for chunk, chunk_weights in zip(values.split(2**20, 1), weights.split(2**20, 1), strict=True):
         bins = ((chunk - low) / width).long().clamp_(max=bin_count - 1)
@@ -106,7 +108,7 @@ def _points_by_density(values: Tensor, mass: Tensor, count: int) -> Tensor:
     # 1. Split the values into intervals. Half of the edges are even in rank, and half in value,
     # so that thin tails are resolved too.
     n = values.shape[1]
-    fractions = torch.linspace(0, 1, count // 2, dtype=values.dtype)
+    fractions = torch.linspace(0, 1, count // 2, dtype=values.dtype, device=values.device)
     lowest = values[:, :1]
     highest = values[:, -1:]
     by_value = torch.searchsorted(values, lowest + fractions * (highest - lowest))
@@ -120,7 +122,8 @@ def _points_by_density(values: Tensor, mass: Tensor, count: int) -> Tensor:
     cumulative = _prefix_sums(shares)
 
     # 3. Take even steps through the shares, and interpolate within the interval that each hits.
-    targets = (torch.arange(count) + 0.5) / count * cumulative[:, -1:]
+    steps = torch.arange(count, device=values.device)
+    targets = (steps + 0.5) / count * cumulative[:, -1:]
     interval = (torch.searchsorted(cumulative, targets) - 1).clamp(0, shares.shape[1] - 1)
     within = (targets - cumulative.gather(1, interval)) / shares.gather(1, interval)
     left = edges.gather(1, interval)
@@ -166,7 +169,7 @@ def _initial_centroids(
 def _lloyd(values: Tensor, mass: Tensor, moment: Tensor, centroids: Tensor) -> Tensor:
     """Move each centroid to the mean of its nearest values, until no value changes cluster."""
     tables, n = values.shape
-    cuts = torch.zeros(tables, centroids.shape[1] + 1, dtype=torch.int64)
+    cuts = values.new_zeros(tables, centroids.shape[1] + 1, dtype=torch.int64)
     cuts[:, -1] = n
     for step in range(_MAX_STEPS):
         midpoints = (centroids[:, 1:] + centroids[:, :-1]) / 2

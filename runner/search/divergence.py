@@ -119,25 +119,28 @@ class FloatReference:
         log_probs = outputs.log_softmax(dim=1)
         positions, class_count = log_probs.shape
         if class_count <= _MAX_CLASSES:
-            classes = torch.arange(class_count).expand_as(log_probs)
+            classes = torch.arange(class_count, device=outputs.device).expand_as(log_probs)
             return classes, log_probs, log_probs.exp()
         # Draw classes by their probability, at evenly spaced quantiles with a random offset.
         offsets = torch.rand(positions, 1, generator=self._generator)
         quantiles = (torch.arange(_MAX_CLASSES) + offsets) / _MAX_CLASSES
-        cumulative = log_probs.exp().cumsum_(dim=1)
+        cumulative = log_probs.exp().cpu().cumsum_(dim=1)  # CUDA adds in no fixed order.
         classes = torch.searchsorted(cumulative, quantiles).clamp(max=class_count - 1)
+        classes = classes.to(outputs.device)
         shares = torch.full_like(quantiles, 1 / _MAX_CLASSES)
         return classes, log_probs.gather(1, classes), shares
 
     def _distances(self, outputs: Tensor, summary: tuple[Tensor, ...]) -> Tensor:
-        """Return the divergence at each position of one batch."""
+        """Return the divergence at each position of one batch. For logits it is on the CPU."""
         if not self._has_classes:
             if outputs.shape != summary[0].shape:
                 return outputs.new_full((1,), BROKEN)
             return (outputs - summary[0]).square().flatten() / (2 * self._variance)
         classes, before, shares = summary
         after = outputs.log_softmax(dim=1).gather(1, classes)
-        change = (after - before).double().clamp(-200, 200)
+        # The few numbers that are left need float64, which MPS lacks.
+        change = (after - before).cpu().double().clamp(-200, 200)
+        shares = shares.cpu()
         # Each term is positive, and their expectation is the divergence (Schulman, 2020).
         terms = shares * (change.expm1() - change)
         return terms.masked_fill(shares == 0, 0.0).sum(dim=1)
@@ -145,7 +148,7 @@ class FloatReference:
     def _random_direction(self, outputs: Tensor) -> Tensor:
         """Draw a direction whose covariance is the divergence's Hessian in the outputs."""
         signs = torch.randint(2, outputs.shape, generator=self._generator, dtype=torch.int8)
-        signs = signs.mul_(2).sub_(1)
+        signs = signs.mul_(2).sub_(1).to(outputs.device)
         if not self._has_classes:
             return signs / math.sqrt(self._variance)
         probabilities = outputs.softmax(dim=1)

@@ -87,7 +87,7 @@ class CalibratedWeight:
         shape = (len(matrix), layer.columns // layer.kernel_size, *layer.shape[2:])
         pruner = _pruner_of(rule)
         sparsity = pruner.sparsity if pruner else 0.0
-        stack = Stack(Layer(layer.kind, shape), pruner, codec_of(rule))
+        stack = Stack(Layer(layer.kind, shape), pruner, codec_of(rule)).to(matrix.device)
         # Fitting adjusts the weight in place.
         values = matrix.reshape(shape).clone(memory_format=torch.contiguous_format)
         stack.fit(values, 1.0, sparsity, self.stats)
@@ -102,16 +102,16 @@ class CalibratedWeight:
         # A grouped convolution needs all its rows, to pair each with its group's Hessian.
         is_grouped = self.held_out_hessian is not None and len(self.held_out_hessian) > 1
         if len(matrix) <= count or is_grouped:
-            return torch.arange(len(matrix)), importance
+            return torch.arange(len(matrix), device=matrix.device), importance
         # Half of the draws go by importance: a few rows can decide, such as frequent tokens'.
         shares = 1 / len(matrix) + importance / importance.sum()
         chances = (count / 2 * shares).clamp(max=1)
         # The rows with the extreme values set the range of a whole tensor.
         extreme_rows = torch.stack([matrix.amax(dim=1).argmax(), matrix.amin(dim=1).argmin()])
         chances[extreme_rows] = 1
-        # Take a row wherever the rounded running sum of the chances goes up.
-        steps = (chances.double().cumsum(dim=0) + 0.5).floor()
-        rows = steps.diff(prepend=steps.new_zeros(1)).nonzero()[:, 0]
+        # Take a row wherever the rounded running sum of the chances goes up. MPS has no float64.
+        steps = (chances.cpu().double().cumsum(dim=0) + 0.5).floor()
+        rows = steps.diff(prepend=steps.new_zeros(1)).nonzero()[:, 0].to(matrix.device)
         return rows, (importance / chances)[rows]
 
     def _row_importance(self, matrix: Tensor) -> Tensor:
@@ -119,4 +119,4 @@ class CalibratedWeight:
         if self.curvature:
             return self.curvature.rows
         mean_square = float(matrix.float().square().mean()) or 1.0
-        return torch.full((len(matrix),), 1 / (mean_square * len(matrix)))
+        return torch.full((len(matrix),), 1 / (mean_square * len(matrix)), device=matrix.device)

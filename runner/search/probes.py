@@ -42,7 +42,7 @@ _MAX_COLUMNS = 8192
 
 @attrs.frozen(kw_only=True)
 class ProbeData:
-    """The data that sensitivities are measured on.
+    """The data that sensitivities are measured on. The inputs are on the model's device.
 
     Attributes:
         calibration: the model's inputs for the first batches of `train`.
@@ -174,6 +174,7 @@ class SensitivityProber:
                 for name, key in product(names, codecs):
                     observer = codecs[key].input_transform()
                     if observer:
+                        observer.to(self._parameter(unit.weights[0]).device)
                         self._input_observers[name, key] = observer
                         module = self._model.get_submodule(name)
                         hook = partial(_observe_input, observer)

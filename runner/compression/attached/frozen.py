@@ -1,6 +1,7 @@
 """A compressed weight after training, whose packed form decides its values."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import attrs
@@ -58,6 +59,15 @@ class FrozenWeight(nn.Module):
         self._source = packed
         _resize(parameter, packed.shape)
         self._fill(packed, parameter)
+
+    def move_codes(self, device: torch.device) -> None:
+        """Move the packed weight, unless a kernel holds it."""
+        source = self._source
+        if isinstance(source, PackedWeight):
+            self._source = source.to(device)
+        elif isinstance(source, partial):
+            (kept,) = source.args  # It is kept beside a kernel that can't rebuild it.
+            self._source = partial(source.func, kept.to(device))
 
     def packed(self, parameter: Tensor) -> PackedWeight:
         """Return the packed form of the parameter's current values, on its device."""

@@ -17,6 +17,7 @@ from runner.errors import UserError
 
 STACK = "_stack"
 TRANSFORM = "input_transform"
+RUNTIME = "_runtime"
 
 
 class _Shadow(nn.Module):
@@ -32,6 +33,15 @@ class _Shadow(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         _add_state_dict_hook(self)  # Models pickled by the first release come without it.
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Move the codes along with the parameters. They are not buffers, so torch leaves them."""
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        for name, stack in stacks_of(self).items():
+            for holder in (stack, vars(self).get(RUNTIME)):
+                if holder is not None and hasattr(holder, "move_codes"):
+                    holder.move_codes(latent(self, name).device)
+        return self
 
 
 def _add_state_dict_hook(module: nn.Module) -> None:

@@ -8,14 +8,20 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from runner.compression.attached.shadow import TRANSFORM, original_class, remove_hooks, transform_of
+from runner.compression.attached.shadow import (
+    RUNTIME,
+    TRANSFORM,
+    original_class,
+    remove_hooks,
+    transform_of,
+)
 from runner.compression.runtime.autotune import REFERENCE, Forward, Race, winner
 from runner.compression.runtime.kernels import Kernel, KernelChoice
+from runner.compression.runtime.modes import RuntimeMode
 from runner.compression.tensor.activations import apply_input, on_values
-from runner.compression.tensor.packed import PackedInput
+from runner.compression.tensor.packed import PackedInput, PackedWeight
 from runner.errors import UserError
 
-_RUNTIME_ATTRIBUTE = "_runtime"
 _CONVERT_BACK = 'Call runner.convert(model, "default") first.'
 
 
@@ -53,6 +59,15 @@ class ModuleRuntime:
         times = ", ".join(f"{name} {1e3 * time:.3g} ms" for name, time in seconds.items())
         return KernelChoice(None, f"no kernel was clearly faster ({times})")
 
+    def move_codes(self, device: torch.device) -> None:
+        """Move the tensors of the kernels that serve GPU mode. The others need the CPU."""
+        for kernel in self.kernels.values():
+            if not kernel.modes & RuntimeMode.GPU:
+                continue
+            for name, value in vars(kernel).items():
+                if isinstance(value, Tensor | PackedWeight):
+                    setattr(kernel, name, value.to(device))
+
     def _block_choice(self) -> KernelChoice | None:
         """Return what the race of the surrounding block decided for this module, if anything."""
         if self.outer is None:
@@ -65,7 +80,7 @@ class ModuleRuntime:
 
 def runtime_of(module: nn.Module) -> ModuleRuntime | None:
     """Return what `convert` did to the module, or None if it did nothing."""
-    return vars(module).get(_RUNTIME_ATTRIBUTE)
+    return vars(module).get(RUNTIME)
 
 
 def install(module: nn.Module, runtime: ModuleRuntime, forward: Forward | None = None) -> None:
@@ -74,7 +89,7 @@ def install(module: nn.Module, runtime: ModuleRuntime, forward: Forward | None =
     `forward` has to apply the input transform itself. A module with a kernel refuses
     `load_state_dict`.
     """
-    vars(module)[_RUNTIME_ATTRIBUTE] = runtime
+    vars(module)[RUNTIME] = runtime
     if forward is not None:
         runtime.replaced_forward = True
         vars(module)["forward"] = forward
@@ -85,7 +100,7 @@ def install(module: nn.Module, runtime: ModuleRuntime, forward: Forward | None =
 
 def uninstall(module: nn.Module) -> None:
     """Undo `install`, and remove the `keep_unfused` hook."""
-    runtime = vars(module).pop(_RUNTIME_ATTRIBUTE)
+    runtime = vars(module).pop(RUNTIME)
     if runtime.replaced_forward:
         del vars(module)["forward"]
         _set_transform_bypassed(module, False)
