@@ -171,7 +171,8 @@ def _restore_progress(stack: Stack, incompatible_keys: Any) -> None:
 
 
 def _float_bits(value: float) -> Tensor:
-    return torch.tensor(value, dtype=torch.float64).view(torch.int64)
+    # Lightning makes its device the default while layers are built, and MPS has no float64.
+    return torch.tensor(value, dtype=torch.float64, device="cpu").view(torch.int64)
 
 
 class _LazyMatrices(Sequence[Tensor]):
