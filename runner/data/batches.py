@@ -5,7 +5,7 @@ import itertools
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import attrs
@@ -24,11 +24,25 @@ def seed_from(*parts: object) -> int:
     return int.from_bytes(digest)
 
 
+def seed_torch(seed: int) -> None:
+    """Seed the CPU and the GPUs. `torch.manual_seed` is too slow to be called for every batch."""
+    torch.default_generator.manual_seed(seed)
+    if torch.utils.data.get_worker_info() is not None:
+        return  # A loader's worker may be forked, and must then leave the GPUs alone.
+    if torch.cuda.is_initialized() or _has_cuda():
+        torch.cuda.manual_seed_all(seed)
+    if torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
+
+
+@cache
+def _has_cuda() -> bool:
+    return torch.cuda.is_available()
+
+
 def seed_everything(seed: int) -> None:
     """Seed the global generators of torch, numpy and Python."""
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+    seed_torch(seed)
     np.random.seed(seed)
     random.seed(seed)
 
@@ -42,14 +56,12 @@ class Batches:
     """Batches from any iterable. It can start an epoch anew, but not enter one in the middle.
 
     Attributes:
-        transform: applied to each batch, for a data module's transfer hooks.
         epoch, first_batch: where the next pass begins. Epochs count from 1 and batches from 0.
         rank, world_size: this process's place among those that share the batches.
     """
 
     source: Any
     seed: int
-    transform: Callable[[Any], Any] = _unchanged
     batch_size: int | None = None
     epoch: int = 1
     first_batch: int = 0
@@ -59,8 +71,7 @@ class Batches:
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that it starts from the position at its first batch, not its creation.
         seed_everything(seed_from(self.seed, "stream", self.epoch, self.rank))
-        for batch in itertools.islice(guarded_batches(self.source), self.first_batch, None):
-            yield self.transform(batch)
+        yield from itertools.islice(guarded_batches(self.source), self.first_batch, None)
 
     @cached_property
     def count(self) -> int:
@@ -124,21 +135,22 @@ class IndexedBatches(SizedBatches):
     def __iter__(self) -> Iterator[Any]:
         requests = self._requests()
         maker = _BatchMaker(self.source, self.collate)
-        batches: Iterable[Any]
-        if self.workers:
-            batches = DataLoader(
-                maker,
-                sampler=requests,
-                batch_size=None,
-                collate_fn=_unchanged,
-                num_workers=self.workers,
-                worker_init_fn=partial(_start_worker, self.worker_init),
-                pin_memory=torch.cuda.is_available(),
-            )
-        else:
-            batches = (maker[request] for request in requests)
-        for batch in batches:
-            yield self.transform(batch)
+        if not self.workers:
+            yield from (maker[request] for request in requests)
+            return
+        batches = DataLoader(
+            maker,
+            sampler=requests,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self.workers,
+            worker_init_fn=partial(_start_worker, self.worker_init),
+            pin_memory=torch.cuda.is_available(),
+        )
+        for number, batch in enumerate(batches, start=self.first_batch):
+            # Transfer hooks draw their random numbers in this process.
+            seed_everything(seed_from(self.seed, "transfer", self.epoch, number, self.rank))
+            yield batch
 
     def _requests(self) -> Iterator[tuple[int, Any]]:
         """Draw the epoch's order. Return the seed and the indices of each batch that is left."""
@@ -201,9 +213,7 @@ def of_dataset(samples: Any, batch_size: int, workers: int, seed: int, *, shuffl
     )
 
 
-def of_loader(
-    loader: Any, seed: int, transform: Callable[[Any], Any], batch_size: int | None = None
-) -> Batches:
+def of_loader(loader: Any, seed: int, batch_size: int | None = None) -> Batches:
     """Wrap a user's loader. A DataLoader keeps its data set, sampler and collation."""
     if _reads_by_index(loader):
         return IndexedBatches(
@@ -214,12 +224,11 @@ def of_loader(
             workers=loader.num_workers,
             worker_init=loader.worker_init_fn,
             seed=seed,
-            transform=transform,
         )
 
     batches_class = SizedBatches if _has_length(loader) else Batches
     own_batch_size = getattr(loader, "batch_size", None)
-    return batches_class(source=loader, seed=seed, transform=transform, batch_size=own_batch_size)
+    return batches_class(source=loader, seed=seed, batch_size=own_batch_size)
 
 
 def _reads_by_index(loader: Any) -> bool:

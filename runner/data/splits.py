@@ -131,13 +131,7 @@ class _DataHooks:
         loader = _single_loader(getattr(self._owner, f"{split}_dataloader")(), split)
         if loader is None:
             return None
-        return batches.of_loader(loader, seed, self._apply_transfer_hooks, self._batch_size)
-
-    def _apply_transfer_hooks(self, batch: Any) -> Any:
-        if self.datamodule is None:
-            return batch  # The Trainer calls a LightningModule's own.
-        batch = self.datamodule.on_before_batch_transfer(batch, 0)
-        return self.datamodule.on_after_batch_transfer(batch, 0)
+        return batches.of_loader(loader, seed, self._batch_size)
 
 
 def _single_loader(loaders: Any, split: str) -> Any:

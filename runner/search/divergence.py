@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from runner.compression.tensor.calls import Inputs, call, main_output
 from runner.compression.tensor.packed import to_matrix
+from runner.data.batches import seed_torch
 from runner.workload.logits import OutputFormat, as_logits, by_channel, one_per_class
 
 # With more classes than this, the divergence is estimated on this many sampled ones.
@@ -103,7 +104,7 @@ class FloatReference:
     def _outputs(self, batch: Inputs) -> Tensor:
         """Run the model, and return logits as [positions, classes] or values as [values, 1]."""
         # A model that samples must draw the same numbers each time.
-        torch.default_generator.manual_seed(0)
+        seed_torch(0)
         outputs = main_output(call(self._model, batch)).float()
         if not self._has_classes:
             return outputs.reshape(-1, 1)

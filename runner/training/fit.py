@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 import attrs
+import torch
 from torch import nn
 
 from runner.compression.lifecycle import attach, calibrate
@@ -73,17 +74,19 @@ def step_limit(trainer: Node) -> int | None:
     return max_steps
 
 
-def recipe_model(workload: Workload, fit: Fit, checkpoint: CheckpointInfo | None) -> nn.Module:
-    """Build the model with the recipe attached: as a checkpoint has it, else newly calibrated."""
+def recipe_model(
+    workload: Workload, fit: Fit, checkpoint: CheckpointInfo | None, device: torch.device
+) -> nn.Module:
+    """Build the model on `device`, with the recipe: as a checkpoint has it, else calibrated."""
     recipe = OptimizationConfig.from_dict(fit.recipe or {})
     if recipe.finetune.from_start:
         model = workload.models.load(None)
     else:
         model = workload.models.load(fit.baseline)
-    attach(model, make_plan(model, recipe, has_calibration=True))
+    attach(model.to(device), make_plan(model, recipe, has_calibration=True))
 
     if checkpoint is None:
-        calibrate(model, workload.samples.calibration(), training=True)
+        calibrate(model, workload.samples.calibration(device), training=True)
     else:
         state = files.read(checkpoint.path)["state_dict"]
         load_checkpoint_state(model, state, checkpoint)

@@ -25,6 +25,7 @@ from runner.training.scoring import as_lightning
 from runner.training.step_plan import StepPlan, plan_schedule, plan_steps
 from runner.training.trainers import Trainers
 from runner.workload.lightning.hooks import connect_datamodule, in_trainer, replaced
+from runner.workload.lightning.transfer import lent_transfer_hooks
 from runner.workload.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def run_fit(
         network = workload.models.load(start.checkpoint, fit.model)
     else:
         recipe = OptimizationConfig.from_dict(fit.recipe)
-        network = recipe_model(workload, fit, start.checkpoint)
+        network = recipe_model(workload, fit, start.checkpoint, trainers.device())
     module = as_lightning(network, workload)
 
     # 2. Count the steps. The Trainer's limits are for the first training, not for one after it.
@@ -82,6 +83,7 @@ def run_fit(
             step = _distilling_step(module, network, workload, fit, recipe)
             stack.enter_context(replaced(module, "training_step", step))
         stack.enter_context(in_trainer(module))
+        stack.enter_context(lent_transfer_hooks(module, workload.data.datamodule))
         _train(trainer, module, batches, workload.data.loaders.val, resumable)
     if resumable.stop_signal:
         raise signals.Stopped(resumable.stop_signal)
@@ -162,7 +164,7 @@ def _distilling_step(
         module.training_step,
         network,
         teacher,
-        workload.layout.inputs,
+        lambda batch: workload.layout.inputs(batch, module.device),
         workload.output_format(teacher),
         weight=recipe.finetune.distillation,
         temperature=recipe.finetune.temperature,

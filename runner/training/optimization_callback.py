@@ -20,6 +20,7 @@ from runner.compression.tensor.calls import Inputs
 from runner.errors import UserError
 from runner.workload.lightning.forward_discovery import find_route
 from runner.workload.lightning.hooks import keep_layers, replaced
+from runner.workload.lightning.transfer import transfer_batch
 
 _CALIBRATION_BATCHES = 16
 _SHARDING_STRATEGIES = (FSDPStrategy, DeepSpeedStrategy, ModelParallelStrategy)
@@ -159,11 +160,13 @@ class OptimizationCallback(Callback):
             yield self._calibration
             return
 
-        batches = _first_training_batches(trainer, module)
+        batches = _first_training_batches(trainer)
         was_training = {part: part.training for part in module.modules()}
         first_element = itemgetter(0)
-        with torch.random.fork_rng():
-            route = find_route(module.eval(), batches[0], first_element)
+        with torch.random.fork_rng(device_type="mps" if module.device.type == "mps" else "cuda"):
+            module.eval()
+            batches = [_transferred(batch, trainer, module) for batch in batches]
+            route = find_route(module, batches[0], first_element)
         inputs = [route.inputs(module, batch, first_element) for batch in batches]
         for part, training in was_training.items():
             part.training = training
@@ -173,9 +176,13 @@ class OptimizationCallback(Callback):
             yield inputs
 
 
-def _first_training_batches(trainer: Trainer, module: LightningModule) -> list[Any]:
+def _first_training_batches(trainer: Trainer) -> list[Any]:
     loader = trainer.train_dataloader or ()
     own_batches = list(itertools.islice(loader, _CALIBRATION_BATCHES))
     # Under DDP each process sees other batches, but all must arrive at the same weights.
-    batches = trainer.strategy.broadcast(own_batches)
-    return [module.transfer_batch_to_device(batch, module.device, 0) for batch in batches]
+    return trainer.strategy.broadcast(own_batches)
+
+
+def _transferred(batch: Any, trainer: Any, module: LightningModule) -> Any:
+    batch = trainer.precision_plugin.convert_input(batch)
+    return transfer_batch(batch, module.device, trainer.datamodule, module)

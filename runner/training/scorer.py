@@ -11,11 +11,11 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from runner.compression.tensor.calls import call, main_output, tensors
+from runner.compression.tensor.calls import CPU, call, main_output, tensors
 from runner.data.batches import Batches, FirstBatches
 from runner.training.scoring import Score, as_lightning, evaluate, find_score
 from runner.training.supervised import Supervised, has_target
-from runner.training.trainers import Trainers
+from runner.training.trainers import Trainers, only_device
 from runner.workload.answers import Answers, paired_error
 from runner.workload.lightning.quiet import probe_trainer
 from runner.workload.logits import OutputFormat
@@ -46,6 +46,11 @@ class Scorer:
         """The metric that judges the model. Finding it proves that the model gives it."""
         return find_score(self._workload.models.new_model(), self._workload)
 
+    @property
+    def device(self) -> torch.device:
+        """Where scores are computed. Every model is back on the CPU after it has been scored."""
+        return self._trainers.device()
+
     def metrics(self, model: nn.Module, split: Split) -> dict[str, float]:
         """Return the model's metrics, with the one that judges it also under "score"."""
         return self._run_loop(as_lightning(model, self._workload), split, on_cpu=False)
@@ -70,13 +75,16 @@ class Scorer:
         score = self._run_loop(module, "test", on_cpu=on_cpu).get("score")
 
         # A module's own step shows neither its outputs nor the parts of its score.
+        device = CPU if on_cpu else self.device
         if not isinstance(module, Supervised):
+            model.to(device).eval()
             with torch.no_grad():
                 for batch in self._scored_batches("test"):
-                    outputs = call(model.eval(), self._workload.layout.inputs(batch))
+                    outputs = call(model, self._workload.samples.inputs(batch, device))
                     answers.add(main_output(outputs), form)
+            model.cpu()
         if not by_sample and self.batch_count("test") > 1:
-            scores = self.fold_scores(model, "test")
+            scores = self.fold_scores(model, "test", device)
             answers.terms.append(torch.tensor([[fold_score, 1.0] for fold_score in scores]))
         return Evaluation(score, answers)
 
@@ -115,9 +123,9 @@ class Scorer:
             length = (part + 1) * count // parts - part * count // parts
             yield list(islice(batches, length))
 
-    def fold_scores(self, model: nn.Module, split: Split) -> list[float]:
+    def fold_scores(self, model: nn.Module, split: Split, device: torch.device) -> list[float]:
         """Score each fold alone. Their spread gives a standard error for any metric."""
-        trainer = probe_trainer()
+        trainer = probe_trainer(device.type, only_device(device))
         module = as_lightning(model.eval(), self._workload)
         datamodule = self._workload.data.loaders.module
         scores = []

@@ -15,6 +15,7 @@ from runner.errors import UserError, suggest
 from runner.training.supervised import BUILT_IN_SCORES, Supervised
 from runner.workload.lightning.hooks import connect_datamodule, in_trainer
 from runner.workload.lightning.quiet import probe_trainer
+from runner.workload.lightning.transfer import lent_transfer_hooks
 from runner.workload.workload import Workload
 
 _HIGHER_IS_BETTER = re.compile(
@@ -76,7 +77,7 @@ def evaluate(
 ) -> dict[str, float]:
     """Run the Trainer's `loop`, "validate" or "test", and return what the module logs."""
     connect_datamodule(trainer, datamodule)
-    with in_trainer(module):
+    with in_trainer(module), lent_transfer_hooks(module, datamodule):
         results = getattr(trainer, loop)(module, dataloaders=batches, verbose=False)
     if not results:
         return {}
@@ -152,7 +153,7 @@ def _choose_name(module: LightningModule, workload: Workload, logged: list[str])
 
 
 def _evaluate_one_batch(module: LightningModule, workload: Workload, loop: str) -> dict[str, float]:
-    batch = FirstBatches([workload.data.first_batch], 1)
+    batch = FirstBatches([workload.data.first_loaded_batch()], 1)
     try:
         with torch.random.fork_rng(devices=[]):
             return evaluate(probe_trainer(), module, batch, loop, workload.data.loaders.module)

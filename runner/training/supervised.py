@@ -222,7 +222,7 @@ class Predictor(LightningModule):
         self._tokens = tokens
 
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
-        outputs = main_output(call(self.network, self._inputs(batch)))
+        outputs = main_output(call(self.network, self._inputs(batch, self.device)))
         if self._tokens:
             return outputs.argmax(-1)
         return outputs

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, Trainer
@@ -22,7 +23,7 @@ from runner.console import FILE_ONLY
 from runner.errors import UserError
 from runner.training.metrics_file import CsvLogger
 from runner.training.trainer_cache import TrainerArgumentsCache
-from runner.workload.lightning.quiet import TRAINER_DEFAULTS
+from runner.workload.lightning.quiet import TRAINER_DEFAULTS, probe_trainer
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,12 @@ class Trainers:
         trainer = self._build(self._configured, (), finetune=False)
         return trainer.num_nodes, trainer.num_devices
 
+    def device(self) -> torch.device:
+        """Return the device that this process computes on: of several, the first or its rank's."""
+        accelerator = self._configured.get("accelerator", "auto")
+        devices = self._configured.get("devices", "auto")
+        return probe_trainer(accelerator, devices).strategy.root_device
+
     def for_fit(
         self, own_callbacks: Sequence[Callback], *, finetune: bool, **overrides: Any
     ) -> Trainer:
@@ -109,15 +116,12 @@ class Trainers:
         if self.wants_ddp():
             overrides["strategy"] = "auto"
         if self._may_use_several_devices():
-            overrides.update(devices=1, num_nodes=1, sync_batchnorm=False)
+            overrides.update(devices=only_device(self.device()), num_nodes=1, sync_batchnorm=False)
         if "precision" in self._configured:
             overrides["precision"] = "32-true"
-        if on_cpu and not self._last_trainer_is_on_cpu():
+        if on_cpu and self.device().type != "cpu":
             overrides.update(accelerator="cpu", devices=1)
         return overrides
-
-    def _last_trainer_is_on_cpu(self) -> bool:
-        return self._trainer is not None and self._trainer.strategy.root_device.type == "cpu"
 
     def _may_use_several_devices(self) -> bool:
         if self._configured.get("num_nodes", 1) > 1:
@@ -195,6 +199,13 @@ class Trainers:
         if not any(isinstance(logger, CsvLogger) for logger in loggers):
             loggers.append(CsvLogger(str(self._directory)))
         return loggers
+
+
+def only_device(device: torch.device) -> int | list[int]:
+    """Return the Trainer's `devices` argument that selects just this one."""
+    if device.index:
+        return [device.index]
+    return 1
 
 
 def _refuse_unsupported(args: dict[str, Any]) -> None:

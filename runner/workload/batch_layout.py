@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
-from runner.compression.tensor.calls import Inputs
+from runner.compression.tensor.calls import CPU, Inputs
 from runner.errors import UserError, suggest
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class BatchLayout:
         self._target_key = target_key
         self._forward_parameters: Mapping[str, inspect.Parameter] = {}
         self.route: ForwardRoute | None = None
-        self._probe: nn.Module
+        self._probe: Any
 
     def learn_forward(self, model: nn.Module) -> None:
         """Note the arguments of `forward`, to match them with the keys of a dict batch."""
@@ -51,10 +52,12 @@ class BatchLayout:
                 "Write one, and call it as self(x) in the step."
             )
 
-    def inputs(self, batch: Any) -> Inputs:
-        """Return what `forward` receives for a batch."""
+    def inputs(self, batch: Any, device: torch.device = CPU) -> Inputs:
+        """Return what `forward` receives for a batch that has been transferred to `device`."""
         if self.route is None:
             return self._own_inputs(batch)
+        if self.route.entry_module is not None and self._probe.device != device:
+            self._probe.to(device)  # Its step may use buffers before it calls the network.
         return self.route.inputs(self._probe, batch, self._own_inputs)
 
     def split(self, batch: Any) -> tuple[Inputs, Any]:

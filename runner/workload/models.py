@@ -57,6 +57,7 @@ class ModelFactory:
         """
         model = self._instantiate(overrides or {})
         if is_lightning(model) and self._layout.route is None:
+            self._data.use_hooks_of(model)
             self._layout.learn_route(model, self._data.first_batch)
             model = self._instantiate(overrides or {})
         if self._layout.route is not None:
@@ -111,9 +112,7 @@ class ModelFactory:
         unset = [key for key in _SIZED_BY_DATA if key in node and node[key] is None]
         sizes = {key: getattr(self._data.info, key) for key in unset}
         # Before the seed is set, because loading a data module draws random numbers.
-        datamodule = None
-        if self._data.source is None:
-            datamodule = self._data.loaders.module
+        datamodule = self._data.datamodule
 
         seed_everything(seed_from(self._settings.seed, "model", overrides))
         model = instantiate(node, "model", **sizes)

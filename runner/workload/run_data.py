@@ -1,12 +1,14 @@
 """The data of a run: its loaders, and what they say about the task."""
 
+import copy
 import json
 from functools import cached_property
 from typing import Any
 
 import attrs
+import torch
 
-from runner.compression.tensor.calls import tensors
+from runner.compression.tensor.calls import CPU, map_tensors, tensors
 from runner.config.settings import Settings
 from runner.config.targets import instantiate
 from runner.data import splits
@@ -29,6 +31,7 @@ class RunData:
         self._layout = layout
         self.source = splits.make_source(settings.data)
         self.stored_info: DataInfo | None = None
+        self._model_with_hooks: Any = None
 
     @cached_property
     def loaders(self) -> Loaders:
@@ -44,10 +47,59 @@ class RunData:
 
     @cached_property
     def first_batch(self) -> Any:
-        """The first batch of the test split."""
+        """The first batch of the test split, as a step on the CPU gets it."""
+        return self.transfer(self.first_loaded_batch(), CPU)
+
+    def first_loaded_batch(self) -> Any:
+        """Return that batch as the loader gives it: a copy, which transfer hooks may change."""
+        return copy.deepcopy(self._first_loaded_batch)
+
+    @cached_property
+    def _first_loaded_batch(self) -> Any:
         for batch in self.loaders.test.head(1):
             return batch
         raise UserError("data: the test split is empty.")
+
+    @property
+    def datamodule(self) -> Any:
+        """The user's LightningDataModule, or None. Asking does not load a data source."""
+        if self.source is not None:
+            return None
+        return self.loaders.module
+
+    def use_hooks_of(self, model: Any) -> None:
+        """Keep a spare instance of the LightningModule, if it has transfer hooks."""
+        from runner.workload.lightning.transfer import own_transfer_hooks
+
+        if own_transfer_hooks(None, model):
+            self._model_with_hooks = model.eval()
+            vars(self).pop("first_batch", None)
+
+    def transfer(self, batch: Any, device: torch.device) -> Any:
+        """Bring a loader's batch to `device`, through the user's transfer hooks."""
+        model = self._model_with_hooks
+        if model is None and self.source is not None:
+            return map_tensors(lambda tensor: tensor.to(device), batch)
+
+        from runner.workload.lightning.transfer import transfer_batch
+
+        if model is None:
+            return transfer_batch(batch, device, self.datamodule, None)
+        if model.device != device:
+            model.to(device)
+        # The hooks may ask `self.trainer` whether it is training.
+        model.trainer = self._idle_trainer
+        try:
+            return transfer_batch(batch, device, self.datamodule, model)
+        finally:
+            model.trainer = None
+
+    @cached_property
+    def _idle_trainer(self) -> Any:
+        from runner.workload.lightning.quiet import isolate_lightning, probe_trainer
+
+        with isolate_lightning():
+            return probe_trainer()
 
     @cached_property
     def info(self) -> DataInfo:
@@ -67,11 +119,8 @@ class RunData:
     def _lightning_loaders(self) -> Loaders:
         from lightning.pytorch import LightningModule
 
-        from runner.workload.lightning.quiet import isolate_lightning, probe_trainer
-
         settings = self._settings
-        with isolate_lightning():
-            trainer = probe_trainer()
+        trainer = self._idle_trainer
         if settings.data["_target_"] is not None:
             return splits.of_datamodule(settings, trainer)
         model = instantiate(settings.model, "model")
@@ -92,7 +141,8 @@ class RunData:
         classes = getattr(self.loaders.module, "num_classes", 0)
         model_needs_count = self._settings.model.get("num_outputs", 0) is None
         if not classes and model_needs_count:
-            batches = self.loaders.train or self.loaders.test
+            loader = self.loaders.train or self.loaders.test
+            batches = (self.transfer(batch, CPU) for batch in loader)
             classes = 1 + max(int(self._layout.split(batch)[1].max()) for batch in batches)
         return DataInfo(kind="classification", input_shape=shape, num_outputs=classes)
 

@@ -1,10 +1,13 @@
 """Real inputs of the model, for calibrating, exporting and timing it."""
 
+from functools import partial
+from typing import Any
+
 import attrs
 import torch
 from torch import Tensor, nn
 
-from runner.compression.tensor.calls import Inputs, call, main_output, map_tensors, tensors
+from runner.compression.tensor.calls import CPU, Inputs, call, main_output, map_tensors, tensors
 from runner.data.batches import FirstBatches
 from runner.errors import UserError
 from runner.workload.batch_layout import BatchLayout
@@ -19,12 +22,17 @@ class Samples:
     _layout: BatchLayout
     _calibration_batches: int
 
-    def calibration(self) -> FirstBatches | None:
+    def inputs(self, batch: Any, device: torch.device) -> Inputs:
+        """Turn a batch, as its loader gives it, into the model's inputs on `device`."""
+        return self._layout.inputs(self._data.transfer(batch, device), device)
+
+    def calibration(self, device: torch.device = CPU) -> FirstBatches | None:
         """Return the inputs of the first training batches; None without a training split."""
         train = self._data.loaders.train
         if train is None:
             return None
-        return attrs.evolve(train.head(self._calibration_batches), pick=self._layout.inputs)
+        batches = train.head(self._calibration_batches)
+        return attrs.evolve(batches, pick=partial(self.inputs, device=device))
 
     def example(self, batch_size: int) -> Inputs:
         """Return the inputs of the first test batch, cut or repeated to `batch_size` samples."""

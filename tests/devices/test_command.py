@@ -52,7 +52,14 @@ def assert_done_on_gpu(folder, kind, work):
 
 def preset_arguments(preset, folder):
     if preset == "binary":
-        return ("experiment=binary", "data=digits", "model.width=16", *SHORT, "exporter=none")
+        return (
+            "experiment=binary",
+            "data=digits",
+            "model.channels=[8,8]",
+            "model.hidden=16",
+            *SHORT,
+            "exporter=none",
+        )
     if preset == "llm_int4":
         from tests.plugins.data.tiny_hub import language_model
 

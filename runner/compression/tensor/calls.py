@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -10,6 +11,8 @@ from runner.errors import UserError
 
 # One argument, positional arguments or keyword arguments. The batch is axis 0 of every tensor.
 Inputs = Tensor | Sequence[Any] | Mapping[str, Any]
+
+CPU = torch.device("cpu")
 
 
 def call_arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:

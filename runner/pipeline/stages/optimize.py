@@ -74,10 +74,11 @@ def _pack(
         model, outcome = _finetune(run, baseline, recipe, fitter)
     else:
         log.info("Compressing")
+        device = fitter.trainers.device()
         with change_mode(RuntimeMode.DEFAULT):
-            model = workload.models.load(baseline)
-            compress(model.eval(), recipe, workload.samples.calibration())
-    save_packed(model, run.packed, workload.data)
+            model = workload.models.load(baseline).to(device)
+            compress(model.eval(), recipe, workload.samples.calibration(device))
+    save_packed(model.cpu(), run.packed, workload.data)
 
     saved_outputs = _repeatable_outputs(model, workload)
     del model
@@ -121,6 +122,6 @@ def _finetune(
     if newest is None or not (newest.stopped or position.epoch > fit.last_epoch):
         log.info("Fine-tuning at epoch %d, batch %d", position.epoch, position.batch)
         newest = fitter.run_fit(fit)
-    model = recipe_model(fitter.workload, fit, newest)
+    model = recipe_model(fitter.workload, fit, newest, fitter.trainers.device())
     finalize(model.eval())
     return model, outcome

@@ -19,6 +19,7 @@ from runner.errors import UserError
 from runner.system.atomic import atomic_path
 from runner.training.supervised import Predictor
 from runner.training.trainers import Trainers
+from runner.workload.lightning.transfer import lent_transfer_hooks
 from runner.workload.logits import as_logits, class_axis, one_per_class, warn_of_probabilities
 from runner.workload.run_data import RunData
 from runner.workload.workload import Workload
@@ -57,7 +58,12 @@ def predict(
 
     gives_tokens = info is not None and info.kind == "language_model"
     predictor = Predictor(model, workload.layout, tokens=gives_tokens)
-    parts: Any = trainers.for_scoring().predict(predictor, loader)
+    trainer = trainers.for_scoring()
+    datamodule = workload.data.datamodule
+    if datamodule is not None:
+        datamodule.trainer = trainer
+    with lent_transfer_hooks(predictor, datamodule, model):
+        parts: Any = trainer.predict(predictor, loader)
     outputs = torch.cat(parts)
 
     columns: Columns = {"input": np.array(names or range(len(outputs)))}

@@ -203,19 +203,20 @@ class RecipeSearch:
     ) -> OptionTable:
         workload = self.workload
         train = workload.data.loaders.train
-        calibration = workload.samples.calibration()
+        device = self.scorer.device
+        calibration = workload.samples.calibration(device)
         assert train is not None and calibration is not None
         data = ProbeData(
             train=train,
             calibration=calibration,
-            inputs=workload.layout.inputs,
+            inputs=partial(workload.samples.inputs, device=device),
             outputs=workload.output_format(model),
         )
-        options = sensitivity.measure(model, units, self.config.rules, data, cache)
+        options = sensitivity.measure(model.to(device), units, self.config.rules, data, cache)
         if self.config.minimize == "latency":
             benchmark = self.settings.benchmark
             options = latency.add_layer_times(
-                model,
+                model.cpu(),
                 units,
                 options,
                 cache,

@@ -11,7 +11,7 @@ from torch import nn
 from runner.compression.format.file import load
 from runner.compression.lifecycle import compress
 from runner.compression.recipe.config import OptimizationConfig
-from runner.compression.tensor.calls import tensors
+from runner.compression.tensor.calls import CPU, tensors
 from runner.pipeline.saved_models import save_packed
 from runner.runs import digests
 from runner.runs.checkpoints.decision import CheckpointInfo
@@ -86,7 +86,9 @@ class Trials:
         return self._folder / f"{digests.of_value(recipe.as_dict())[:16]}.safetensors"
 
     def _build(self, recipe: OptimizationConfig) -> nn.Module:
-        model = compress(self._float_model(), recipe, self._workload.samples.calibration())
+        device = self._scorer.device
+        model = self._float_model().to(device)
+        compress(model, recipe, self._workload.samples.calibration(device))
         save_packed(model, self._path(recipe), self._workload.data)
         return model
 
@@ -97,7 +99,8 @@ class Trials:
         """Count samples; or class labels, where each sample has several, as in segmentation."""
         count = 0
         for fold in self._scorer.folds("val"):
-            for parts in filter(None, map(tensors, fold)):
+            batches = (self._workload.data.transfer(batch, CPU) for batch in fold)
+            for parts in filter(None, map(tensors, batches)):
                 targets = parts[-1]
                 if targets.is_floating_point() and targets.ndim:
                     count += len(targets)
@@ -107,6 +110,6 @@ class Trials:
 
     def _fold_scores(self, key: object, make_model: Callable[[], nn.Module]) -> list[float]:
         def measure() -> list[float]:
-            return self._scorer.fold_scores(make_model(), "val")
+            return self._scorer.fold_scores(make_model(), "val", self._scorer.device)
 
         return list(self._cache.get_or_measure(["folds", key], measure))

@@ -1,4 +1,7 @@
-"""Find out what a LightningModule's step gives its network, and how to call that network."""
+"""Find out what a LightningModule's step gives its network, and how to call that network.
+
+Every batch here has been through the transfer hooks, and is on the model's device.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -14,6 +17,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from runner.compression.tensor.calls import Inputs, call, tensors
+from runner.data.batches import seed_torch
 from runner.errors import UserError
 from runner.workload.lightning.hooks import ForwardOverride, replaced
 
@@ -154,8 +158,6 @@ def _run_step(model: Any, batch: Any) -> None:
         raise UserError(f"model: {type(model).__name__} has no {' or '.join(_STEP_NAMES)}.")
     step = getattr(model, step_names[0])
 
-    batch = model.on_before_batch_transfer(batch, 0)
-    batch = model.on_after_batch_transfer(batch, 0)
     # A step takes the batch, and may take `batch_idx` and `dataloader_idx`.
     argument_count = len(inspect.signature(step).parameters)
     arguments = (batch, 0, 0)[:argument_count]
@@ -211,7 +213,7 @@ def _recording(model: nn.Module) -> Iterator[list[_Call]]:
 
 def _record_calls(model: nn.Module, run: Callable[[], object]) -> list[_Call]:
     """List the submodule calls of `run`. This reseeds torch, so that two runs draw the same."""
-    torch.default_generator.manual_seed(0)
+    seed_torch(0)
     with _recording(model) as calls, torch.no_grad():
         run()
     return calls

@@ -35,10 +35,11 @@ _NEEDLESS_ADVICE = (
 )
 
 
-def probe_trainer() -> Trainer:
+def probe_trainer(accelerator: Any = "cpu", devices: Any = 1) -> Trainer:
     """Build a silent Trainer, to try a LightningModule before the run's own Trainer exists."""
     return Trainer(
-        accelerator="cpu",
+        accelerator=accelerator,
+        devices=devices,
         logger=DummyLogger(),
         enable_checkpointing=False,
         enable_progress_bar=False,
