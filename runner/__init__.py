@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING
 # These libraries report usage unless told not to, and read their switch when they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-# Otherwise `torch.cuda.is_available()` starts the driver, and no job forked later can use CUDA.
-os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 # Each name is imported on first use, so that `import runner` imports neither torch nor Lightning.
 _MODULES = {

@@ -1,6 +1,7 @@
 """Build the user's model from the config, and fill it from a checkpoint or a weights file."""
 
 import logging
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -114,6 +115,8 @@ class ModelFactory:
         # Before the seed is set, because loading a data module draws random numbers.
         datamodule = self._data.datamodule
 
+        # On a GPU, transformers would download code and run it in place of the model's layers.
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")
         seed_everything(seed_from(self._settings.seed, "model", overrides))
         model = instantiate(node, "model", **sizes)
         if any(base.__module__.startswith("pytorch_lightning.") for base in type(model).__mro__):

@@ -31,7 +31,7 @@ def gpu(kind):
 def simulated(kind):
     # These look at the machine when they are imported, and must see the true one.
     import lightning.pytorch  # noqa: F401
-    import torch._dynamo  # noqa: F401
+    import torch._dynamo
 
     rules = PlacementRules(kind)
     hardware = _cuda(rules.generator) if kind == "cuda" else _mps(rules.generator)

@@ -6,9 +6,8 @@ from tests import command
 def run(folder, kind, *arguments, code=0, **environment):
     (folder / "where.txt").write_text("")
     plugin = "plugins=[tests.devices.watch]"
-    return command.run(
-        folder, *arguments, plugin, code=code, environment={"GPU": kind, **environment}
-    )
+    environment |= {"GPU": kind, "HF_HUB_OFFLINE": "1"}
+    return command.run(folder, *arguments, plugin, code=code, environment=environment)
 
 
 def places(folder):

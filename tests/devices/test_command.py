@@ -14,8 +14,8 @@ PRESETS = Path(__file__).parents[2] / "conf" / "optimization"
 SHORT = ("trainer.max_epochs=1", "trainer.limit_train_batches=6", "calibration.batches=2")
 TINY = ("model=mlp", "model.hidden=[16]", *SHORT)
 PACK_ONLY = ("exporter=none", "runtime.mode=default")
-FEW_CANDIDATES = (
-    "optimization.candidates=[{quantize: {bits: 4, algorithm: gptq}}, {palettize: {bits: 4}}, "
+CANDIDATES = (
+    "[{quantize: {bits: 4, algorithm: gptq}}, {palettize: {bits: 4}}, "
     "{quantize: {bits: 8, activation_bits: 8}}, {prune: {sparsity: 0.5, algorithm: sparsegpt}}]"
 )
 # What each preset must do, beside fitting its methods.
@@ -69,7 +69,11 @@ def preset_arguments(preset, folder):
         return ("optimization=llm_int4", *model, *data, *SHORT, *PACK_ONLY)
     arguments = (f"optimization={preset}", *TINY, *PACK_ONLY)
     if preset == "auto":
-        return (*arguments, FEW_CANDIDATES, "optimization.max_drop=0.05")
+        return (
+            *arguments,
+            f"optimization.candidates.size={CANDIDATES}",
+            "optimization.max_drop=0.05",
+        )
     return arguments
 
 
@@ -122,7 +126,7 @@ def test_every_task_works_after_a_run_on_a_gpu(tmp_path, kind):
 
 
 def test_gpu_mode_is_raced_and_a_search_times_its_layers_there(tmp_path):
-    search = ("optimization=auto", FEW_CANDIDATES, "optimization.max_drop=0.5")
+    search = ("optimization=auto", f"optimization.candidates.latency={CANDIDATES}")
     timed = ("optimization.minimize=latency", "runtime.mode=gpu", "exporter=none")
     result = run(tmp_path, "cuda", *TINY, *search, *timed).result
     assert result["baseline"]["backend"] == "torch+cuda"
@@ -136,7 +140,8 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, kind):
     whole = run(make_project(tmp_path / "whole"), kind, *arguments)
 
     folder = make_project(tmp_path / "killed")
-    run(folder, kind, *arguments, code=-signal.SIGKILL, TROUBLE="batch 16 SIGKILL")
+    for _ in ("training", "fine-tuning"):
+        run(folder, kind, *arguments, code=-signal.SIGKILL, TROUBLE="batch 9 SIGKILL")
     resumed = run(folder, kind, *arguments)
     assert resumed.result["stages"]["optimize"] == "resumed"
     assert resumed.packed == whole.packed

@@ -14,11 +14,11 @@ def arguments(folder, model, data):
         (conf / group).mkdir(parents=True)
         (conf / group / "mine.yaml").write_text(f"_target_: tests.devices.hooked.{name}\n")
     chosen = ("model=mine", "data=mine" if data else "data=from_model")
-    quick = ("trainer.max_epochs=2", "optimizer.lr=0.05", "runtime.mode=default")
+    quick = ("trainer.max_epochs=3", "optimizer.lr=0.05", "runtime.mode=default")
     return ("--config-dir", "conf", *chosen, *quick)
 
 
-SEARCH = ("optimization=auto", "optimization.candidates=[{quantize: {bits: 8}}]", "exporter=none")
+SEARCH = ("optimization=auto", "optimization.candidates.size=[{quantize: {}}]", "exporter=none")
 DISTIL = ("optimization=int4_qat", "optimization.finetune.distillation=0.5", "exporter=none")
 
 
