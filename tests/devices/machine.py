@@ -30,8 +30,10 @@ def gpu(kind):
 @contextmanager
 def simulated(kind):
     # These look at the machine when they are imported, and must see the true one.
-    import lightning.pytorch  # noqa: F401
-    import torch._dynamo
+    # Lightning also sets a variable, which would hide that the command has to.
+    with mock.patch.dict(os.environ):
+        import lightning.pytorch  # noqa: F401
+        import torch._dynamo
 
     rules = PlacementRules(kind)
     hardware = _cuda(rules.generator) if kind == "cuda" else _mps(rules.generator)

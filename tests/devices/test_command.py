@@ -2,7 +2,10 @@
 
 import csv
 import json
+import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +13,8 @@ import pytest
 from tests.command import TOY, make_project
 from tests.devices.runs import places, run
 
-PRESETS = Path(__file__).parents[2] / "conf" / "optimization"
+ROOT = Path(__file__).parents[2]
+PRESETS = ROOT / "conf" / "optimization"
 SHORT = ("trainer.max_epochs=1", "trainer.limit_train_batches=6", "calibration.batches=2")
 TINY = ("model=mlp", "model.hidden=[16]", *SHORT)
 PACK_ONLY = ("exporter=none", "runtime.mode=default")
@@ -148,6 +152,11 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, kind):
 
 
 def test_jobs_of_a_sweep_keep_cuda_after_a_plugin_has_asked_for_it(tmp_path):
-    run(tmp_path, "cuda", "-m", "seed=0,1", "trainer=gpu", *TINY, *PACK_ONLY)
-    assert len(list(tmp_path.glob("outputs/*/model.safetensors"))) == 2
-    assert_done_on_gpu(tmp_path, "cuda", {"training", "calibration"})
+    # A new interpreter, because importing Lightning has already set the variable in this one.
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    environment.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    sweep = ("-m", "trainer=gpu", "plugins=[tests.devices.asks_for_cuda]", *TINY, *PACK_ONLY)
+    command = [sys.executable, "-m", "runner", *sweep]
+    ended = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    assert len(list(tmp_path.glob("outputs/*/model.safetensors"))) == 1

@@ -110,8 +110,10 @@ class Dropping(L.LightningModule):
         self.net = nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.5), nn.Linear(16, 3))
         self.draws = []
 
-    def training_step(self, batch, batch_idx):
+    def on_train_batch_start(self, batch, batch_idx):
         self.draws.append(torch.rand((), device=self.device).item())
+
+    def training_step(self, batch, batch_idx):
         return F.cross_entropy(self.net(batch[0]), batch[1])
 
     def configure_optimizers(self):

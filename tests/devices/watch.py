@@ -4,8 +4,6 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
-import torch
-
 from runner.compression.attached.stack import Stack
 from runner.compression.calibration import Calibrator
 from runner.compression.tensor.calls import tensors
@@ -46,5 +44,3 @@ _watch("estimates", CalibratedWeight, "_row_errors")
 
 _until_exit = ExitStack()
 _until_exit.enter_context(gpu(os.environ["GPU"]))
-# Users' plugins ask this when they are imported. In a sweep, that is before the jobs are forked.
-HAS_CUDA = torch.cuda.is_available()
