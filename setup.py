@@ -1,4 +1,4 @@
-"""Builds the C kernels. They are optional: without a compiler the package still installs."""
+"""Builds the C kernels and the entropy coder. Without a compiler the package still installs."""
 
 from pathlib import Path
 
@@ -8,11 +8,31 @@ from setuptools.errors import CCompilerError
 
 SOURCES = Path("plugins/kernels/csrc")
 
+# Both are plain C libraries that ctypes loads, so they need neither torch nor Python's headers.
+KERNELS = Extension(
+    "runner_plugins.kernels._native",
+    sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
+    depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+    extra_compile_args=["-O2", "-g0", "-ffp-contract=fast"],
+    optional=True,
+    py_limited_api=True,
+)
+CODER = Extension(
+    "runner.compression.format._ans",
+    sources=["runner/compression/format/ans.c"],
+    extra_compile_args=["-O2", "-g0"],
+    optional=True,
+    py_limited_api=True,
+)
 
-class BuildKernels(build_ext):
-    """Tries OpenMP first. Apple's compiler has none, and gets kernels that use one thread."""
+
+class BuildLibraries(build_ext):
+    """Tries the kernels with OpenMP first. Apple's compiler has none, and they get one thread."""
 
     def build_extension(self, ext: Extension) -> None:
+        if ext.name != KERNELS.name:
+            super().build_extension(ext)
+            return
         flags = ext.extra_compile_args
         ext.extra_compile_args, ext.extra_link_args = [*flags, "-fopenmp"], ["-fopenmp"]
         try:
@@ -22,17 +42,4 @@ class BuildKernels(build_ext):
             super().build_extension(ext)
 
 
-setup(
-    cmdclass={"build_ext": BuildKernels},
-    ext_modules=[
-        # A plain C library that ctypes loads, so it needs neither torch nor Python's headers.
-        Extension(
-            "runner_plugins.kernels._native",
-            sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
-            depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
-            extra_compile_args=["-O2", "-g0", "-ffp-contract=fast"],
-            optional=True,
-            py_limited_api=True,
-        )
-    ],
-)
+setup(cmdclass={"build_ext": BuildLibraries}, ext_modules=[KERNELS, CODER])

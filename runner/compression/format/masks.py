@@ -4,11 +4,14 @@ Eight neighbours of a row, or of a column, as one symbol capture blocks, kernels
 The third form captures that some rows and columns keep far more weights than others.
 """
 
+from itertools import islice
+
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.compression.format import streams
-from runner.compression.format.streams import DamagedError, Symbols, frame, unframe
+from runner.compression.format import ans, streams
+from runner.compression.format.ans_python import Symbols, Tables
+from runner.compression.format.streams import DamagedError, frame, unframe
 from runner.compression.tensor.packed import ceil_div
 
 Mask = NDArray[np.bool_]
@@ -32,6 +35,8 @@ def encode(mask: Mask) -> bytes:
 
 def decode(data: bytes, rows: int, columns: int) -> Mask:
     """Read the bool [rows, columns] that `encode` wrote."""
+    if not data:
+        raise DamagedError("a mask is empty")
     form = data[0]
     if form == _BY_ROW:
         return _decode_bits(data[1:], rows, columns)
@@ -67,10 +72,17 @@ def _row_blocks(rows: int, columns: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def _chances(table: Symbols, row_levels: Symbols, column_levels: Symbols) -> NDArray[np.float64]:
-    """Return the chance that each weight of these rows is kept, flat and row by row."""
-    chances = (table.reshape(_LEVELS, _LEVELS).astype(np.float64) / 255) ** 2
-    return chances[row_levels][:, column_levels].ravel()
+def _coder_tables(table: Symbols) -> Tables:
+    """Return a coder's table for each byte of the chance table: symbol 0 is pruned, 1 is kept."""
+    roots = table.astype(np.float64) / 255
+    chances = roots * roots
+    return ans.make_tables(np.stack([1 - chances, chances], axis=1))
+
+
+def _contexts(row_levels: Symbols, column_levels: Symbols) -> Symbols:
+    """Return the place in the chance table of each weight of these rows, flat and row by row."""
+    places: Symbols = row_levels[:, None] * np.uint8(_LEVELS) + column_levels
+    return places.ravel()
 
 
 def _chance_table(mask: Mask, row_levels: Symbols, column_levels: Symbols) -> Symbols:
@@ -92,29 +104,31 @@ def _encode_by_density(mask: Mask) -> bytes:
     column_levels = _density_levels(mask.sum(axis=0))
     table = _chance_table(mask, row_levels, column_levels)
 
-    coder = streams.stream.stack.AnsCoder()
-    model = streams.stream.model.Bernoulli(perfect=False)
+    encoder = ans.Encoder(_coder_tables(table))
     for block in reversed(_row_blocks(*mask.shape)):
-        chances = _chances(table, row_levels[block], column_levels)
-        coder.encode_reverse(mask[block].ravel().astype(np.int32), model, chances)
+        symbols = mask[block].ravel().astype(np.uint8)
+        encoder.push(symbols, _contexts(row_levels[block], column_levels))
     return frame(
         streams.encode(row_levels, _LEVEL_BITS),
         streams.encode(column_levels, _LEVEL_BITS),
         table.tobytes(),
-        streams.ans_bytes(coder),
+        encoder.to_bytes(),
     )
 
 
 def _decode_by_density(data: bytes, rows: int, columns: int) -> Mask:
-    row_data, column_data, table_data, words = unframe(data)
+    parts = list(islice(unframe(data), 5))
+    if len(parts) != 4 or len(parts[2]) != _LEVELS**2:
+        raise DamagedError("a mask has wrong parts")
+    row_data, column_data, table_data, words = parts
     row_levels = streams.decode(row_data, _LEVEL_BITS, rows)
     column_levels = streams.decode(column_data, _LEVEL_BITS, columns)
     table = np.frombuffer(table_data, np.uint8)
 
-    coder = streams.ans_decoder(words)
-    model = streams.stream.model.Bernoulli(perfect=False)
+    decoder = ans.Decoder(_coder_tables(table), words)
     mask = np.empty((rows, columns), np.bool_)
     for block in _row_blocks(rows, columns):
-        chances = _chances(table, row_levels[block], column_levels)
-        mask[block] = coder.decode(model, chances).reshape(-1, columns)
+        contexts = _contexts(row_levels[block], column_levels)
+        mask[block] = decoder.pop(len(contexts), contexts).reshape(-1, columns)
+    decoder.finish()
     return mask

@@ -4,15 +4,14 @@ Readers are told how many symbols to expect, so no stream can expand beyond what
 """
 
 from collections.abc import Iterator
-from typing import Any
 
-import constriction
 import numpy as np
-from numpy.typing import NDArray
 
+from runner.compression.format import ans
+from runner.compression.format.ans import DamagedError as DamagedError
+from runner.compression.format.ans_python import Symbols, Tables
 from runner.compression.tensor.packed import ceil_div
 
-Symbols = NDArray[np.uint8]
 # The first byte of a stream.
 _PACKED = 0
 _CODED = 1
@@ -22,11 +21,6 @@ _SHORT_STREAM = 16
 CHUNK = 2**20
 # What each byte of a stored histogram stands for: exact in float64, so every machine agrees.
 _FREQUENCIES = np.array([0] + [(8 + byte % 8) << (byte // 8) for byte in range(255)], np.float64)
-stream: Any = constriction.stream
-
-
-class DamagedError(Exception):
-    """Stored bytes do not follow the format."""
 
 
 def frame(*parts: bytes) -> bytes:
@@ -89,9 +83,11 @@ def unpack_bits(data: bytes, bits: int, count: int) -> Symbols:
     return symbols
 
 
-def _entropy_model(histogram: Symbols) -> Any:
-    # One spare symbol: the coder needs at least two.
-    return stream.model.Categorical(np.append(_FREQUENCIES[histogram], 0.0), perfect=False)
+def _tables(histogram: Symbols) -> Tables:
+    """Return the coder's one table. The format ends it with a spare symbol that is never valid."""
+    weights = np.append(_FREQUENCIES[histogram], 0.0)
+    with_spare = ans.make_tables(weights[None])
+    return with_spare[:, :-1].copy()
 
 
 def encode(symbols: Symbols, bits: int) -> bytes:
@@ -117,38 +113,27 @@ def _entropy_code(symbols: Symbols, bits: int) -> bytes:
     distances = np.abs(scaled[:, None] - _FREQUENCIES)
     histogram: Symbols = distances.argmin(axis=1).astype(np.uint8)
 
-    coder = stream.stack.AnsCoder()
-    model = _entropy_model(histogram)
-    # ANS is a stack: what is encoded last is decoded first.
+    encoder = ans.Encoder(_tables(histogram))
     for chunk in reversed(chunks):
-        coder.encode_reverse(chunk.astype(np.int32) - first, model)
-    return bytes([first, last]) + histogram.tobytes() + ans_bytes(coder)
+        encoder.push(chunk - first)
+    return bytes([first, last]) + histogram.tobytes() + encoder.to_bytes()
 
 
 def decode(data: bytes, bits: int, count: int) -> Symbols:
     """Read the `count` symbols that `encode` wrote."""
-    if data[0] == _PACKED:
+    if data.startswith(bytes([_PACKED])):
         return unpack_bits(data[1:], bits, count)
-    form, first, last = data[:3]
-    histogram = np.frombuffer(data, np.uint8, max(last - first + 1, 0), offset=3)
-    if form != _CODED or last >> bits or not histogram.any():
+    if len(data) < 3 or data[0] != _CODED:
         raise DamagedError("a stream has a wrong header")
-    coder = ans_decoder(data[3 + len(histogram) :])
-    model = _entropy_model(histogram)
+    first, last = data[1:3]
+    words_start = 3 + max(last - first + 1, 0)
+    histogram = np.frombuffer(data[3:words_start], np.uint8)
+    if len(data) < words_start or last >> bits or not histogram.any():
+        raise DamagedError("a stream has a wrong header")
+
+    decoder = ans.Decoder(_tables(histogram), data[words_start:])
     symbols = np.empty(count, np.uint8)
     for chunk in _chunks(symbols):
-        chunk[:] = coder.decode(model, len(chunk)) + first
-    if not coder.is_empty():
-        raise DamagedError("a stream holds more than its codes")
+        chunk[:] = decoder.pop(len(chunk)) + first
+    decoder.finish()
     return symbols
-
-
-def ans_bytes(coder: Any) -> bytes:
-    """Return what an ANS coder holds, as little-endian 32-bit words."""
-    data: bytes = coder.get_compressed().astype("<u4").tobytes()
-    return data
-
-
-def ans_decoder(data: bytes) -> Any:
-    """Make an ANS coder that decodes what `ans_bytes` returned."""
-    return stream.stack.AnsCoder(np.frombuffer(data, "<u4").astype(np.uint32))
