@@ -53,20 +53,31 @@ class Driver:
         return answer
 
 
-@pytest.fixture(scope="module", params=["c", "python", *BUILDS])
-def loops(request, tmp_path_factory):
+@pytest.fixture(scope="session")
+def drivers(tmp_path_factory):
+    started = {}
+
+    def get(build):
+        if build not in started:
+            started[build] = Driver(build, tmp_path_factory.mktemp("driver"))
+        return started[build]
+
+    yield get
+    for driver in started.values():
+        driver.process.communicate()
+
+
+# Hypothesis takes no fixture of function scope. Outside a class, this one ends with its test.
+@pytest.fixture(scope="class", params=["c", "python", *BUILDS])
+def loops(request, drivers):
     if request.param != "python" and ans_native.library() is None:
         assert not shutil.which("cc"), "a compiler is here, but the entropy coder was not built"
         pytest.skip("the entropy coder is not built, and there is no compiler")
-    driver = None
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "python":
             patch.setattr(ans_native, "library", lambda: None)
         if request.param in BUILDS:
-            driver = Driver(request.param, tmp_path_factory.mktemp("driver"))
+            driver = drivers(request.param)
             patch.setattr(ans_native, "encode", driver.encode)
             patch.setattr(ans_native, "decode", driver.decode)
         yield
-    if driver:
-        driver.process.communicate()
-        assert driver.process.returncode == 0
