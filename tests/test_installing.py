@@ -55,6 +55,7 @@ def check_main_job_and_a_parallel_sweep(runner, folder):
 
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
     sweep = ["optimization=palette4,prune", "trainer.max_epochs=1", "output_root=sweep"]
+    sweep += ["model=mlp", "exporter=none"]
     subprocess.run([runner, "-m", *launcher, *sweep], cwd=folder, check=True)
     assert len(list(folder.glob("sweep/*/result.json"))) == 2
 
