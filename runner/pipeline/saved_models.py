@@ -42,7 +42,9 @@ class SavedModels:
     def packed(self) -> nn.Module:
         """Load model.safetensors, in eval mode and without kernels."""
         with change_mode(RuntimeMode.DEFAULT):
-            return packed_file.load(self._run.packed, self._workload.models.new_model()).eval()
+            model = packed_file.load(self._run.packed, self._workload.models.new_model()).eval()
+        self._workload.layout.follow(model)
+        return model
 
     def in_use(self, settings: Settings, resume: ResumeSettings) -> ModelInUse:
         """Load the packed model; or, without one or with `resume` options, a checkpoint."""

@@ -40,6 +40,19 @@ class BatchLayout:
         self._probe = probe.eval()
         self.route = find_route(probe, batch, self._own_inputs)
 
+    def follow(self, model: nn.Module) -> None:
+        """Give the probe the model's weights: a step may use them before it calls the network."""
+        if self.route is None:
+            return
+        wanted = self._probe.state_dict()
+        fitting = {
+            key: tensor
+            for key, tensor in model.state_dict().items()
+            if isinstance(tensor, Tensor)
+            and tensor.shape == getattr(wanted.get(key), "shape", None)
+        }
+        self._probe.load_state_dict(fitting, strict=False)
+
     @property
     def runs_whole_step(self) -> bool:
         """Whether the model can only be called through its step, which also computes its loss."""

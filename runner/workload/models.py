@@ -78,6 +78,7 @@ class ModelFactory:
             model = self.new_model()
             if self._settings.weights:
                 load_weights(model, self._settings.weights)
+            self._layout.follow(model)
             return model
 
         model = self.new_model(checkpoint.model)
@@ -87,6 +88,7 @@ class ModelFactory:
             set_weights_origin(model, None)
         else:
             load_weights(model, checkpoint.path)
+        self._layout.follow(model)
         return model
 
     def load(self, checkpoint: CheckpointInfo | None, overrides: Node | None = None) -> nn.Module:

@@ -174,6 +174,21 @@ class Manual(L.LightningModule):
         return [torch.optim.Adam(part.parameters(), 0.05) for part in (self.body, self.head)]
 
 
+class Shifted(Manual):
+    """Its step subtracts a buffer that training changes, before it calls the network."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.zeros(8))
+
+    def on_train_epoch_end(self):
+        self.shift[0] = 2.0
+
+    def test_step(self, batch):
+        hits = self(batch[0] - self.shift).argmax(1) == batch[1]
+        self.log("test_acc", hits.float().mean())
+
+
 class Layers(L.LightningModule):
     """Its step calls the layers itself, and uses much of what a Trainer offers."""
 

@@ -148,3 +148,10 @@ def test_a_folder_with_the_users_own_files_is_not_taken_over(project):
     (project / "config.yaml").write_text("mine: 1")
     assert "holds config.yaml" in run(project, *TOY, "hydra.run.dir=.", code=2).output
     assert (project / "config.yaml").read_text() == "mine: 1"
+
+
+def test_predictions_use_the_trained_buffers_that_the_step_uses(project):
+    ended = run(project, *TOY, "model._target_=toy.Shifted")
+    run(project, f"run={ended.directory}", "task=predict", "predict.output=p.npz")
+    outputs = torch.from_numpy(np.load(project / "p.npz")["outputs"])
+    assert ended.result["optimized"]["score"] == accuracy(lambda _: outputs)
