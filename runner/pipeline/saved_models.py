@@ -28,7 +28,7 @@ def save_packed(model: nn.Module, path: Path, data: RunData) -> None:
     """Write the packed file, with what it needs to read new inputs and to name its answers."""
     metadata = {}
     if data.loaders.info is not None:
-        metadata["data"] = attrs.asdict(data.loaders.info)
+        metadata["data"] = attrs.asdict(data.for_packed_file(data.loaders.info))
     packed_file.save(model, path, metadata=metadata)
 
 
@@ -42,7 +42,9 @@ class SavedModels:
     def packed(self) -> nn.Module:
         """Load model.safetensors, in eval mode and without kernels."""
         with change_mode(RuntimeMode.DEFAULT):
-            return packed_file.load(self._run.packed, self._workload.models.new_model()).eval()
+            model = packed_file.load(self._run.packed, self._workload.models.new_model()).eval()
+        self._workload.layout.follow(model)
+        return model
 
     def in_use(self, settings: Settings, resume: ResumeSettings) -> ModelInUse:
         """Load the packed model; or, without one or with `resume` options, a checkpoint."""
