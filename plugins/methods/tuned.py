@@ -59,7 +59,9 @@ class Int8Tuned(Codec):
         return {
             "scale": torch.ones(layer.rows, 1),
             "column_scale": torch.ones(layer.columns),
-            "is_smoothed": torch.tensor(False),
+            "smoothing": torch.tensor(0.0),
+            "range_percent": torch.tensor(100),
+            "is_measured": torch.tensor(False),
             "is_wide": torch.tensor(False),
             **TunedInput.allocate(),
         }
@@ -71,6 +73,22 @@ class Int8Tuned(Codec):
             max_divergence=max(self.divergence, _MAX_DIVERGENCE),
         )
         return LayerTrial(matrix, state, allowance)
+
+    def choice(self, state: State) -> str:
+        if state["is_wide"]:
+            return "float weights and input"
+        packed = TunedInput.stored(state)
+        if packed is None:
+            parts = ["8-bit weights only"]
+        elif packed.kind == "token":
+            parts = ["a scale for each token"]
+        else:
+            parts = [f"static input on {int(state['range_percent'])}% of its range"]
+        if state["smoothing"]:
+            parts.append(f"smoothing {float(state['smoothing'])}")
+        if not state["is_measured"]:
+            parts.append("unmeasured: no gradient reaches it")
+        return ", ".join(parts)
 
     def fit(self, matrix: Tensor, state: State, evidence: CalibrationStats) -> Tensor:
         self.update(matrix, state)
@@ -89,7 +107,7 @@ class Int8Tuned(Codec):
             return PackedWeight(shape=shape, bits=16 if fits_16_bits else 32, values=values)
 
         column_scale = None
-        if state["is_smoothed"]:
+        if state["smoothing"]:
             column_scale = state["column_scale"].float().clone()
         grid = PackedWeight(
             shape=shape,

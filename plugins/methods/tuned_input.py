@@ -41,6 +41,16 @@ class TunedInput(InputTransform):
         state["input"].copy_(torch.tensor(fields))
 
     @staticmethod
+    def stored(state: State) -> PackedInput | None:
+        """Read what `store` wrote."""
+        fields = state["input"].cpu()
+        kind = _KINDS[int(fields[0])]
+        if kind is None:
+            return None
+        scale = float(fields[2].view(torch.float32))
+        return PackedInput(kind=kind, scale=scale, zero_point=int(fields[1]))
+
+    @staticmethod
     def is_quantized(state: State) -> bool:
         return bool(state["input"][0])
 
@@ -62,18 +72,13 @@ class TunedInput(InputTransform):
         return not self.is_quantized(self._states[0])
 
     def packed(self) -> PackedInput | None:
-        fields = self._states[0]["input"].cpu()
-        kind = _KINDS[int(fields[0])]
-        if kind is None:
-            return None
-        scale = float(fields[2].view(torch.float32))
-        return PackedInput(kind=kind, scale=scale, zero_point=int(fields[1]))
+        return self.stored(self._states[0])
 
     def forward(self, x: Tensor) -> Tensor:
         packed = self.packed()
         if packed is None:
             return x
         state = self._states[0]
-        if not state["is_smoothed"]:
+        if not state["smoothing"]:
             return apply_input(packed, x)
         return apply_input(packed, x, state["column_scale"])

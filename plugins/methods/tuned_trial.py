@@ -44,7 +44,7 @@ class _Form:
     """One form of a layer, with the divergence that rounding its input has added so far."""
 
     input: PackedInput | None
-    input_name: str
+    range_share: float = 1.0
     input_divergence: float = 0.0
 
 
@@ -58,7 +58,7 @@ class _Smoothing:
             assert bounds is not None
             self.column_scale = _column_scale(bounds, strength)
             bounds = bounds * self.column_scale
-        self.forms = [_Form(None, "float input")]
+        self.forms = [_Form(None)]
         self._static: list[tuple[_Form, float, float]] = []
         self._token: list[_Form] = []
         if bounds is not None:
@@ -78,13 +78,13 @@ class _Smoothing:
             ends = torch.tensor([max(low, -limit), min(high, limit)])
             scale, zero_point = input_grid(ends[0], ends[1])
             packed = PackedInput(kind="static", scale=float(scale), zero_point=int(zero_point))
-            form = _Form(packed, f"static input on {share:.0%} of its range")
+            form = _Form(packed, share)
             self._static.append((form, float(ends[0]), float(ends[1])))
             self.forms.append(form)
         for zero_code in _TOKEN_ZERO_POINTS:
             if per_token and (zero_code > 0 or low == 0):
                 packed = PackedInput(kind="token", zero_point=zero_code)
-                self._token.append(_Form(packed, "a scale for each token"))
+                self._token.append(_Form(packed))
         self.forms += self._token
 
     def add_call(self, x: Tensor, gradient: Tensor, squares: Tensor) -> None:
@@ -170,14 +170,11 @@ class LayerTrial(Trial):
         weights = layer.rows * layer.columns
         float_time = float(self._outputs * layer.columns)
         if not self._has_gradient:
-            name = f"{_name(*self._candidates()[0])}, unmeasured: no gradient reaches it"
-            return [Option(name=name, divergence=0.0, time=float_time, bytes=weights)]
+            return [Option(divergence=0.0, time=float_time, bytes=weights)]
 
-        name = "16-bit weights, float input"
-        options = [Option(name=name, divergence=0.0, time=float_time, bytes=2 * weights)]
+        options = [Option(divergence=0.0, time=float_time, bytes=2 * weights)]
         for smoothing, form in self._candidates():
             option = Option(
-                name=_name(smoothing, form),
                 divergence=smoothing.divergence(form),
                 time=self._time(smoothing, form),
                 bytes=weights,
@@ -187,13 +184,15 @@ class LayerTrial(Trial):
 
     def adopt(self, index: int) -> None:
         state = self._state
+        state["is_measured"].fill_(self._has_gradient)
         if self._has_gradient:
             if index == 0:
                 state["is_wide"].fill_(True)
                 return
             index -= 1
         smoothing, form = self._candidates()[index]
-        state["is_smoothed"].fill_(smoothing.strength > 0)
+        state["smoothing"].fill_(smoothing.strength)
+        state["range_percent"].fill_(round(100 * form.range_share))
         state["column_scale"].copy_(smoothing.column_scale)
         TunedInput.store(state, form.input)
 
@@ -224,12 +223,6 @@ class LayerTrial(Trial):
         if form.input.kind == "token":
             passes += _TOKEN_INPUT_PASSES * self._inputs + _TOKEN_OUTPUT_PASSES * self._outputs
         return _INTEGER_TIME * products + _PASS_TIME * passes
-
-
-def _name(smoothing: _Smoothing, form: _Form) -> str:
-    if smoothing.strength:
-        return f"{form.input_name}, smoothing {smoothing.strength}"
-    return form.input_name
 
 
 def _quantizable_bounds(state: State) -> Tensor | None:

@@ -117,6 +117,10 @@ class Codec(Method, ABC):
         """Offer options for a weight, if the codec needs a "trial". That comes before `fit`."""
         raise NotImplementedError(f"{type(self).__name__} needs a trial, but defines none.")
 
+    def choice(self, state: State) -> str | None:
+        """Say which option of its trial a weight got, for the report of its modules."""
+        return None
+
     def fit(self, matrix: Tensor, state: State, evidence: CalibrationStats) -> Tensor:
         """Fill `state` from scratch. Return the matrix, perhaps adjusted to encode better."""
         return matrix

@@ -21,12 +21,10 @@ class Option:
     """One way to compress a weight and its input.
 
     Attributes:
-        name: for the module's report.
         divergence: what it adds, summed over the calls that the trial saw.
         time: of those calls, in float multiply-adds. It is predicted, so that a choice repeats.
     """
 
-    name: str
     divergence: float
     time: float
     bytes: int

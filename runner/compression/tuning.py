@@ -11,7 +11,6 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from runner.compression.attached.report import set_status, status_of
 from runner.compression.attached.shadow import input_keyword, input_of, transform_of
 from runner.compression.attached.weights import AttachedWeight
 from runner.compression.calibration import requiring_gradients
@@ -54,11 +53,10 @@ def tune(model: nn.Module, weights: Sequence[AttachedWeight], batches: Iterable[
     float_bytes = 4 * sum(parameter.numel() for parameter in model.parameters())
     chosen = choose(options, allowance, float_bytes)
 
-    for (weight, trial), own, index in zip(trials.items(), options, chosen, strict=True):
+    for trial, index in zip(trials.values(), chosen, strict=True):
         trial.adopt(index)
-        for name, module, _ in weight.sites:
-            log.debug("%s: %s, divergence %.2g", name, own[index].name, own[index].divergence)
-            set_status(module, attrs.evolve(status_of(module), choice=own[index].name))
+    divergence = sum(own[index].divergence for own, index in zip(options, chosen, strict=True))
+    log.info("Tuned %d weights, to a predicted divergence of %.2g", len(trials), divergence)
 
 
 class _BackwardPasses:

@@ -8,7 +8,7 @@ import attrs
 from torch import nn
 
 from runner.compression.attached.frozen import FrozenWeight
-from runner.compression.attached.report import add_note
+from runner.compression.attached.report import add_note, set_status, status_of
 from runner.compression.attached.shadow import (
     latent,
     set_stack,
@@ -96,6 +96,9 @@ def freeze(weight: AttachedWeight) -> None:
         weight.note("pruning left none of its weights")
     frozen = FrozenWeight(packed, weight.parameter)
     for name, module, parameter in weight.sites:
+        if weight.stack.codec:
+            choice = weight.stack.codec.choice(weight.stack)
+            set_status(module, attrs.evolve(status_of(module), choice=choice))
         transform = transform_of(module)
         packed_input = None
         if transform is not None and not transform.stays_float():

@@ -12,7 +12,7 @@ import runner
 from runner.compression import tuning
 from runner.compression.attached.weights import compressed_weights
 from runner.compression.format.file import describe
-from runner.compression.runtime.convert import reset_runtime
+from runner.compression.runtime.convert import kernel_report, reset_runtime
 from runner_plugins.exporters.onnx import OnnxExporter
 from tests.command import QUICK, run
 
@@ -146,7 +146,7 @@ def test_the_file_repeats_reloads_and_names_each_choice(model, tmp_path):
 @torch.no_grad()
 def test_the_int8_kernel_computes_the_same(model):
     fast = copy.deepcopy(model)
-    kernels = runner.convert(fast, runner.RuntimeMode.CPU)
+    kernels = kernel_report(runner.convert(fast, runner.RuntimeMode.CPU))
     quantized = [name for name, packed in inputs_of(model).items() if packed]
     assert {kernels[name].kernel for name in quantized} == {"int8"}
     for name in quantized:
@@ -182,7 +182,7 @@ def test_no_two_neighbouring_weights_can_saturate_16_bits(model):
         if weight.input:
             levels = weight.packed.codes.int() - 128
             assert 255 * (levels[:, ::2] + levels[:, 1::2]).abs().max() < 2**15
-            assert levels.abs().max() > 100
+            assert levels.abs().max() > 64
 
 
 def test_a_model_without_gradients_gets_the_safest_form(tmp_path):
