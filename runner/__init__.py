@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 # These libraries report usage unless told not to, and read their switch when they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
 # Each name is imported on first use, so that `import runner` imports neither torch nor Lightning.
 _MODULES = {

@@ -18,7 +18,9 @@ class Registry:
 
     @cached_property
     def _entries(self) -> dict[str, Any]:
-        return {entry.name: entry for entry in entry_points(group=self._group)}
+        # Once `importlib_metadata` is imported, the entry points found are of its own class.
+        found = entry_points(group=self._group)
+        return {entry.name: EntryPoint(entry.name, entry.value, entry.group) for entry in found}
 
     def names(self) -> list[str]:
         return sorted(self._entries)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-SWITCHES = ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY")
+SWITCHES = ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY", "MLFLOW_DISABLE_TELEMETRY", "WANDB_ERROR_REPORTING")
 # Prints the switches at the moment onnxruntime would be imported, and ends there.
 WATCHER = f"""
 import os, sys
@@ -33,8 +33,8 @@ def switches_at_import(module, **given):
     "module", ["runner", "runner_plugins.exporters.onnx", "tests.benchmarks.kernel_layers"]
 )
 def test_reports_are_off_before_onnxruntime_is_imported(module):
-    assert switches_at_import(module) == ["1", "1"]
+    assert switches_at_import(module) == ["1", "1", "true", "false"]
 
 
 def test_a_value_of_the_users_stays():
-    assert switches_at_import("runner", ORT_DISABLE_TELEMETRY="0") == ["0", "1"]
+    assert switches_at_import("runner", ORT_DISABLE_TELEMETRY="0") == ["0", "1", "true", "false"]

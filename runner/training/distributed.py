@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -176,9 +177,11 @@ def _run_rank(folder: Path, rank: int) -> None:
     # The ranks meet in a file, so that no port is opened for it.
     store = (folder / "store").as_uri()
     torch.distributed.init_process_group(backend, store, world_size=job.world_size, rank=rank)
-    with isolate_lightning():
+    with isolate_lightning(), ExitStack() as stack:
         workload = Workload.of(settings)
         trainers = Trainers(settings, job.directory, job.trainer_objects)
+        if rank == 0:
+            stack.enter_context(trainers.loggers.session(ending="continuing"))
         run_fit(settings, workload, trainers, job.fit, rank, job.world_size)
     torch.distributed.destroy_process_group()
 

@@ -66,7 +66,7 @@ def run_fit(
     callbacks: list[Callback] = [resumable, optimizers.DropDenormals()]
     if recipe is not None:
         callbacks.append(RecipeSteps(network, lambda _: (schedule.done, schedule.total)))
-    trainer = trainers.for_fit(callbacks, finetune=recipe is not None, **steps.limits)
+    trainer = trainers.for_fit(callbacks, stage=fit.stage, **steps.limits)
     connect_datamodule(trainer, workload.data.loaders.module)
     position.place(trainer, start.epoch, start.batch, steps.first_step, epoch_batches)
     if settings.compile:
@@ -75,6 +75,7 @@ def run_fit(
     # 4. Train, with our optimizer and loss in place of the module's where the config asks.
     with ExitStack() as stack:
         stack.enter_context(signals.handled())
+        stack.enter_context(trainers.loggers.in_fit(fit.stage))
         if module is not network or _replaces_optimizers(module, recipe):
             configure = _configure_optimizers(module, settings, recipe, schedule.total)
             stack.enter_context(replaced(module, "configure_optimizers", configure))

@@ -1,5 +1,6 @@
 """Run a fit in this process, or in one process for each device."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import attrs
@@ -26,10 +27,18 @@ class Fitter:
     trainer_objects: Node
     score: Score
 
+    def is_distributed(self) -> bool:
+        nodes, devices = self.trainers.processes()
+        return nodes * devices > 1 or self.trainers.wants_ddp()
+
+    def tracking(self) -> AbstractContextManager[None]:
+        """Keep the trackers' runs open for a block. Under DDP, a fit's first rank opens them."""
+        return self.trainers.loggers.session(late=self.is_distributed())
+
     def run_fit(self, fit: Fit) -> CheckpointInfo:
         """Train to the end of `fit`, and return its last checkpoint."""
-        nodes, devices = self.trainers.processes()
-        if nodes * devices > 1 or self.trainers.wants_ddp():
+        if self.is_distributed():
+            nodes, devices = self.trainers.processes()
             job = distributed.DistributedFit(
                 settings=self.settings,
                 directory=self.directory,

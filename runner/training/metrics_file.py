@@ -58,6 +58,7 @@ class CsvLogger(Logger):
 
     def drop_rows_after(self, step: int) -> None:
         """Rewrite the file without the steps that are about to be logged again."""
+        self._row = None
         columns, rows = self._read()
         self._columns = columns or list(_POSITION_COLUMNS)
         self._last_written_step = step

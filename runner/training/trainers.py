@@ -8,32 +8,32 @@ from typing import Any
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import (
-    EarlyStopping,
-    ProgressBar,
-    StochasticWeightAveraging,
-    WeightAveraging,
-)
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.callbacks import ProgressBar
 
 from runner.config.settings import PYTHON_OBJECT, RUN_DIRECTORY, Settings, substituted
-from runner.config.targets import instantiate
+from runner.config.targets import instantiate, locate
 from runner.console import FILE_ONLY
 from runner.errors import UserError
-from runner.training.metrics_file import CsvLogger
+from runner.runs.directory import RunDirectory
+from runner.training import user_callbacks
+from runner.training.tracking.run_loggers import RunLoggers
+from runner.training.tracking.services import argument_names
 from runner.training.trainer_cache import TrainerArgumentsCache
 from runner.workload.lightning.quiet import TRAINER_DEFAULTS
 
 log = logging.getLogger(__name__)
 
 _STRATEGIES = ("auto", "ddp", "ddp_spawn", "ddp_find_unused_parameters_true")
-# Compression lowers the score on purpose, and its schedule must run to the end.
-# An average of masks and codes is neither a mask nor a code.
-_NOT_FOR_FINETUNING = (EarlyStopping, WeightAveraging, StochasticWeightAveraging)
+# Hydra's own keys, and the one that `RunLoggers` reads.
+_NOT_ARGUMENTS = ("_target_", "_convert_", "_partial_", "_recursive_", "logger")
 
 
 class Trainers:
-    """Hands out the Trainer for each fit, validation, test and prediction of one run."""
+    """Hands out the Trainer for each fit, validation, test and prediction of one run.
+
+    Attributes:
+        loggers: the run's, which outlast its Trainers.
+    """
 
     def __init__(self, settings: Settings, directory: Path, objects: dict[str, Any]) -> None:
         """`objects` are Trainer arguments from Python that a config can't hold."""
@@ -44,16 +44,21 @@ class Trainers:
 
     def configure(self, settings: Settings, directory: Path, objects: dict[str, Any]) -> None:
         """Follow a change of the run's settings or directory."""
-        nodes = [settings.trainer, settings.callbacks, settings.logger]
-        trainer_node, callback_nodes, logger_node = substituted(
-            nodes, RUN_DIRECTORY, str(directory)
-        )
+        nodes = [settings.trainer, settings.callbacks]
+        trainer_node, callback_nodes = substituted(nodes, RUN_DIRECTORY, str(directory))
         self._callback_nodes = callback_nodes
-        self._logger_node = logger_node
         self._directory = directory
+        self._trainer_class = _trainer_class(trainer_node)
 
-        given = {key: _built(value, f"trainer.{key}") for key, value in trainer_node.items()}
+        given = {}
+        for key, value in trainer_node.items():
+            if key not in _NOT_ARGUMENTS:
+                given[key] = _built(value, f"trainer.{key}")
         given = _without_none({**given, **objects})
+        logger_objects = _as_list(given.pop("logger", None))
+        subclass_keys = argument_names(self._trainer_class) - argument_names(Trainer)
+        self._subclass_arguments = {key: given.pop(key) for key in subclass_keys & given.keys()}
+
         self._cache.changes(**given)  # It refuses unknown arguments.
         _refuse_unsupported(given)
         self._configured = {
@@ -61,6 +66,7 @@ class Trainers:
             "default_root_dir": str(directory / "lightning"),
             **given,
         }
+        self.loggers = RunLoggers(settings, directory, logger_objects)
 
     def argument(self, name: str) -> Any:
         """Return the configured value of a Trainer argument; None if Lightning's default holds."""
@@ -70,16 +76,18 @@ class Trainers:
         """Count the nodes, and the processes on each, that training asks for.
 
         This builds a Trainer that is not kept, and so checks its arguments and callbacks.
+        It checks the loggers too, without building them.
         """
-        trainer = self._build(self._configured, (), finetune=False)
+        self.loggers.check()
+        trainer = self._build(self._configured, (), stage=None)
         return trainer.num_nodes, trainer.num_devices
 
     def for_fit(
-        self, own_callbacks: Sequence[Callback], *, finetune: bool, **overrides: Any
+        self, own_callbacks: Sequence[Callback], *, stage: str, **overrides: Any
     ) -> Trainer:
         """Build a new Trainer, because a used one would train for zero steps and say nothing."""
         self._update_cache(overrides)
-        return self._rebuild("a fit needs an unused Trainer", own_callbacks, finetune)
+        return self._rebuild("a fit needs an unused Trainer", own_callbacks, stage)
 
     def for_scoring(self, *, on_cpu: bool = False, as_test: bool = False) -> Trainer:
         """Return a Trainer with one process and full precision.
@@ -89,7 +97,7 @@ class Trainers:
         """
         reason = self._update_cache(self._scoring_overrides(on_cpu, as_test))
         if self._trainer is None or reason:
-            return self._rebuild(reason, (), finetune=False)
+            return self._rebuild(reason, (), stage=None)
         log.info("Reusing the Trainer: its arguments are unchanged", extra=FILE_ONLY)
         return self._trainer
 
@@ -140,33 +148,34 @@ class Trainers:
             return ""
         return f"{', '.join(changed)} changed"
 
-    def _rebuild(self, reason: str, own_callbacks: Sequence[Callback], finetune: bool) -> Trainer:
+    def _rebuild(self, reason: str, own_callbacks: Sequence[Callback], stage: str | None) -> Trainer:
         if self.builds:
             log.info("Rebuilding the Trainer: %s", reason)
         else:
             log.info("Building the Trainer")
-        self._trainer = self._build(self._cache.args, own_callbacks, finetune)
+        self._trainer = self._build(self._cache.args, own_callbacks, stage)
         self._cache.is_trainer_args_identical = True
         self.builds += 1
         return self._trainer
 
     def _build(
-        self, args: dict[str, Any], own_callbacks: Sequence[Callback], finetune: bool
+        self, args: dict[str, Any], own_callbacks: Sequence[Callback], stage: str | None
     ) -> Trainer:
+        """Build a Trainer for a stage's fit; without a stage, one that records no metrics."""
         args = dict(args)
-        callbacks = self._user_callbacks(args)
-        if finetune:
-            callbacks = _fit_for_finetuning(callbacks)
+        callbacks = user_callbacks.for_stage(self._user_callbacks(args), stage)
+        user_callbacks.refuse_clashing_files(callbacks, RunDirectory(self._directory).checkpoints)
         args["callbacks"] = [*own_callbacks, *callbacks]
         args["enable_progress_bar"] = any(isinstance(c, ProgressBar) for c in callbacks)
         args["enable_checkpointing"] = any(hasattr(c, "best_model_path") for c in callbacks)
-        args["logger"] = self._loggers(args.get("logger", True))
+        loggers = self.loggers.muted() if stage is None else self.loggers.for_fit()
+        args["logger"] = loggers or False
         args["plugins"] = _with_cluster_environment(_as_list(args.get("plugins")))
         if args.get("strategy") == "ddp_spawn":
             args["strategy"] = "ddp"
 
         try:
-            return Trainer(**args)
+            return self._trainer_class(**args, **self._subclass_arguments)
         except Exception as error:
             raise UserError(f"trainer: {error}") from error
 
@@ -180,21 +189,6 @@ class Trainers:
         if args.get("enable_progress_bar") is False:
             return [callback for callback in callbacks if not isinstance(callback, ProgressBar)]
         return callbacks
-
-    def _loggers(self, given: Any) -> list[Logger] | bool:
-        """List the loggers. metrics.csv is written beside any other, because reports read it."""
-        if given is False:
-            return False
-        loggers = []
-        if given is not True:
-            loggers = _as_list(given)
-        if self._logger_node.get("_target_"):
-            loggers.append(instantiate(self._logger_node, "logger", save_dir=str(self._directory)))
-        if not loggers:
-            return False
-        if not any(isinstance(logger, CsvLogger) for logger in loggers):
-            loggers.append(CsvLogger(str(self._directory)))
-        return loggers
 
 
 def _refuse_unsupported(args: dict[str, Any]) -> None:
@@ -212,14 +206,16 @@ def _refuse_unsupported(args: dict[str, Any]) -> None:
         )
 
 
-def _fit_for_finetuning(callbacks: list[Callback]) -> list[Callback]:
-    kept = []
-    for callback in callbacks:
-        if isinstance(callback, _NOT_FOR_FINETUNING):
-            log.info("%s is left out of fine-tuning", type(callback).__name__)
-        else:
-            kept.append(callback)
-    return kept
+def _trainer_class(node: dict[str, Any]) -> type[Trainer]:
+    if node.get("_target_") is None:
+        return Trainer
+    target = locate(node, "trainer")
+    if not isinstance(target, type) or not issubclass(target, Trainer):
+        raise UserError(
+            f"trainer._target_: {node['_target_']} is not lightning.Trainer or a subclass of it. "
+            "Name one, or remove the key."
+        )
+    return target
 
 
 def _with_cluster_environment(plugins: list[Any]) -> list[Any]:
