@@ -7,7 +7,12 @@ from pathlib import Path
 
 import pytest
 
-SWITCHES = ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY", "MLFLOW_DISABLE_TELEMETRY", "WANDB_ERROR_REPORTING")
+SWITCHES = (
+    "ORT_DISABLE_TELEMETRY",
+    "HF_HUB_DISABLE_TELEMETRY",
+    "MLFLOW_DISABLE_TELEMETRY",
+    "WANDB_ERROR_REPORTING",
+)
 # Prints the switches at the moment onnxruntime would be imported, and ends there.
 WATCHER = f"""
 import os, sys

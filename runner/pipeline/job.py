@@ -71,9 +71,13 @@ class Runner:
     def test(self) -> dict[str, float]:
         """Return the test metrics, with the one that judges the model also as "score"."""
         with self._working():
-            model = self._model_in_use().model
-            warn_of_objective(model, self._context.workload)
-            return self._context.scorer.metrics(model, "test")
+            context = self._context
+            in_use = self._model_in_use()
+            warn_of_objective(in_use.model, context.workload)
+            metrics = context.scorer.metrics(in_use.model, "test")
+            of_packed = in_use.path == context.run.packed
+            context.trainers.loggers.log_evaluation(metrics, of_packed=of_packed)
+            return metrics
 
     def predict(self) -> Tensor:
         """Return the outputs for `predict.input` or the test split, and write `predict.output`."""
@@ -110,7 +114,9 @@ class Runner:
         with self._claimed():
             from runner.pipeline.run import run_stages
 
-            return run_stages(self._context)
+            result = run_stages(self._context)
+            self._context.trainers.loggers.log_result(result)
+            return result
 
     def _train(self) -> CheckpointInfo | None:
         from runner.pipeline.stages.train import train
@@ -147,7 +153,8 @@ class Runner:
         with self._working():
             check_run(context.fitter, context.recipe, context.search)
             context.run.claim(context.settings, self._config)
-            yield
+            with context.fitter.tracking():
+                yield
 
     def _override_trainer(self, arguments: Node) -> None:
         """Make Trainer arguments part of the config, and move to that config's directory."""

@@ -99,6 +99,8 @@ class Trainers:
         if self._trainer is None or reason:
             return self._rebuild(reason, (), stage=None)
         log.info("Reusing the Trainer: its arguments are unchanged", extra=FILE_ONLY)
+        # It may be a fit's, but the models that it scores must not log under the same names.
+        self._trainer.loggers = self.loggers.muted()
         return self._trainer
 
     def wants_ddp(self) -> bool:
@@ -148,7 +150,9 @@ class Trainers:
             return ""
         return f"{', '.join(changed)} changed"
 
-    def _rebuild(self, reason: str, own_callbacks: Sequence[Callback], stage: str | None) -> Trainer:
+    def _rebuild(
+        self, reason: str, own_callbacks: Sequence[Callback], stage: str | None
+    ) -> Trainer:
         if self.builds:
             log.info("Rebuilding the Trainer: %s", reason)
         else:

@@ -13,9 +13,10 @@ from runner.config.settings import RUN_DIRECTORY, Node, Settings, substituted
 from runner.config.targets import instantiate, locate
 from runner.errors import UserError
 from runner.runs import json_files
+from runner.runs.result import Result
 from runner.system import signals
 from runner.training.metrics_file import CsvLogger
-from runner.training.tracking.figures import hyperparameters
+from runner.training.tracking.figures import hyperparameters, result_figures
 from runner.training.tracking.nodes import check_node, logger_nodes
 from runner.training.tracking.services import Ending, Service, id_argument, service_of
 from runner.training.tracking.tracker import Tracker
@@ -132,16 +133,24 @@ class RunLoggers:
             for tracker in self._trackers:
                 tracker.close(ending)
 
-    def log_figures(self, figures: Mapping[str, float]) -> None:
-        """Send final figures to each tracker. Call this inside a session."""
+    def log_result(self, result: Result) -> None:
+        """Send the figures of the float model and of each file. Call this inside a session."""
         self._open_all(refuses=False)
         for tracker in self._open_trackers():
-            tracker.log_figures(figures)
+            tracker.log_figures(result_figures(result))
+
+    def log_evaluation(self, metrics: Mapping[str, float], *, of_packed: bool) -> None:
+        """Add a later evaluation to the trackers' runs, and leave their config as it is."""
+        prefix = "eval/packed/" if of_packed else "eval/float/"
+        self._open_all(refuses=False, sends_config=False)
+        for tracker in self._open_trackers():
+            tracker.log_figures({prefix + name: value for name, value in metrics.items()})
+            tracker.close("success")
 
     def _open_trackers(self) -> list[Tracker]:
         return [tracker for tracker in self._trackers if tracker.is_open]
 
-    def _open_all(self, *, refuses: bool) -> None:
+    def _open_all(self, *, refuses: bool, sends_config: bool = True) -> None:
         """With `refuses`, a logger that has never worked for this run must at least be built."""
         for tracker in self._trackers:
             if tracker.is_open:
@@ -156,8 +165,9 @@ class RunLoggers:
                 tracker.warn_once(error)
                 continue
             tracker.is_open = True
-            config = hyperparameters(self._settings)
-            tracker.log_config(substituted(config, RUN_DIRECTORY, str(self._directory)))
+            if sends_config:
+                config = hyperparameters(self._settings)
+                tracker.log_config(substituted(config, RUN_DIRECTORY, str(self._directory)))
 
     def _open(self, tracker: Tracker) -> None:
         """Continue the tracker's run, or start one and record its id."""

@@ -177,7 +177,9 @@ def argument_names(target: Any) -> set[str]:
     """Collect a constructor's arguments, with those that `**kwargs` passes on to its bases."""
     constructors = [target]
     if isinstance(target, type):
-        constructors = [vars(base)["__init__"] for base in target.__mro__ if "__init__" in vars(base)]
+        constructors = [
+            vars(base)["__init__"] for base in target.__mro__ if "__init__" in vars(base)
+        ]
 
     names: set[str] = set()
     for constructor in constructors:
