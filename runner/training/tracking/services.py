@@ -191,6 +191,6 @@ def argument_names(target: Any) -> set[str]:
 
 
 def _mlflow_name(key: str) -> str:
-    """Replace what MLflow refuses in a name, such as a rule's `*` and parts that look like paths."""
+    """Replace what MLflow refuses in a name: a rule's `*`, and parts that look like paths."""
     allowed = re.sub(r"[^\w./ -]", "_", key)[:_MLFLOW_LONGEST_TEXT]
     return "/".join(part.strip(".") or "_" for part in allowed.split("/"))

@@ -138,7 +138,7 @@ def test_named_loggers_of_lightning_keep_one_folder_and_their_rows(project):
         "board": {"_target_": f"{loggers}.TensorBoardLogger", "save_dir": folder, "name": "board"},
         "off": None,
     }
-    command = (*with_logger(project, node), "model._target_=toy.Lit", "objective.score=val/hits")
+    command = (*with_logger(project, node), "model._target_=toy.Lit", "objective.score=val/loss")
     kill(project, *command)
     ended = run(project, *command)
 
