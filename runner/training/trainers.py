@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, Trainer
@@ -19,7 +20,7 @@ from runner.training import user_callbacks
 from runner.training.tracking.run_loggers import RunLoggers
 from runner.training.tracking.services import argument_names
 from runner.training.trainer_cache import TrainerArgumentsCache
-from runner.workload.lightning.quiet import TRAINER_DEFAULTS
+from runner.workload.lightning.quiet import TRAINER_DEFAULTS, probe_trainer
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,12 @@ class Trainers:
         trainer = self._build(self._configured, (), stage=None)
         return trainer.num_nodes, trainer.num_devices
 
+    def device(self) -> torch.device:
+        """Return the device that this process computes on: of several, the first or its rank's."""
+        accelerator = self._configured.get("accelerator", "auto")
+        devices = self._configured.get("devices", "auto")
+        return probe_trainer(accelerator, devices).strategy.root_device
+
     def for_fit(
         self, own_callbacks: Sequence[Callback], *, stage: str, **overrides: Any
     ) -> Trainer:
@@ -119,15 +126,12 @@ class Trainers:
         if self.wants_ddp():
             overrides["strategy"] = "auto"
         if self._may_use_several_devices():
-            overrides.update(devices=1, num_nodes=1, sync_batchnorm=False)
+            overrides.update(devices=only_device(self.device()), num_nodes=1, sync_batchnorm=False)
         if "precision" in self._configured:
             overrides["precision"] = "32-true"
-        if on_cpu and not self._last_trainer_is_on_cpu():
+        if on_cpu and self.device().type != "cpu":
             overrides.update(accelerator="cpu", devices=1)
         return overrides
-
-    def _last_trainer_is_on_cpu(self) -> bool:
-        return self._trainer is not None and self._trainer.strategy.root_device.type == "cpu"
 
     def _may_use_several_devices(self) -> bool:
         if self._configured.get("num_nodes", 1) > 1:
@@ -193,6 +197,13 @@ class Trainers:
         if args.get("enable_progress_bar") is False:
             return [callback for callback in callbacks if not isinstance(callback, ProgressBar)]
         return callbacks
+
+
+def only_device(device: torch.device) -> int | list[int]:
+    """Return the Trainer's `devices` argument that selects just this one."""
+    if device.index:
+        return [device.index]
+    return 1
 
 
 def _refuse_unsupported(args: dict[str, Any]) -> None:

@@ -112,7 +112,8 @@ def test_a_signal_saves_at_the_next_step_and_skipped_batches_stay_unread(
     assert "Traceback" not in stopped.output
     resumed = run(project, *TOY, environment={"LOADED": "loaded"})
     assert "at epoch 3, batch 5" in resumed.output
-    assert len((project / "loaded").read_text()) == 6 * 16
+    # The six batches that are left, and the one whose digest shows that the data is the same.
+    assert len((project / "loaded").read_text()) == (6 + 1) * 16
     assert resumed.packed == plain.packed
 
 
