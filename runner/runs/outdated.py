@@ -60,7 +60,7 @@ def start_again(run: RunDirectory, stored: Record | None, changes: list[str]) ->
 def _work(run: RunDirectory) -> list[Path]:
     """List all that a run has made. The result comes first, so that a kill leaves none behind."""
     answers = [run.path / name for name in _ANSWERS]
-    return [*run.products(), *answers, run.checkpoints, run.metrics]
+    return [*run.products(), *answers, run.checkpoints, run.metrics, run.path / "trackers.json"]
 
 
 def _archive_all(run: RunDirectory, stored: Record | None) -> Path:

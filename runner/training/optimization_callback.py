@@ -177,7 +177,8 @@ class OptimizationCallback(Callback):
 
 
 def _first_training_batches(trainer: Trainer) -> list[Any]:
-    loader = trainer.train_dataloader or ()
+    loader = trainer.train_dataloader
+    assert loader is not None
     own_batches = list(itertools.islice(loader, _CALIBRATION_BATCHES))
     # Under DDP each process sees other batches, but all must arrive at the same weights.
     return trainer.strategy.broadcast(own_batches)

@@ -4,6 +4,7 @@ import ctypes
 import logging
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 
@@ -29,8 +30,8 @@ def library() -> ctypes.CDLL | None:
     size = ctypes.c_int64
     contexts = ctypes.c_char_p  # bytes, or None
     state = ctypes.POINTER(ctypes.c_uint64)
-    encode_types = [uint32s, size, contexts, uint8s, size, state, uint32s]
-    decode_types = [uint32s, size, size, contexts, uint8s, size, state, uint32s, size]
+    encode_types: list[Any] = [uint32s, size, contexts, uint8s, size, state, uint32s]
+    decode_types: list[Any] = [uint32s, size, size, contexts, uint8s, size, state, uint32s, size]
     opened.shrink_ans_encode.argtypes = encode_types
     opened.shrink_ans_encode.restype = size
     opened.shrink_ans_decode.argtypes = decode_types
