@@ -6,10 +6,11 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
+from functools import partial
 
+from hydra import __version__ as hydra_version
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
-from hydra._internal.utils import get_args_parser
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.utils import JobStatus, configure_log, run_job
 from hydra.types import HydraContext, RunMode
@@ -20,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config.settings import check, resolved
 from runner.console import ConsoleHandler
 from runner.errors import UserError
-from runner.hydra_app import unused_overrides
+from runner.hydra_app import review
 from runner.hydra_app.compose import PRIMARY, make_hydra
 from runner.pipeline.tasks import execute
 from runner.runs.directory import RunDirectory, directory_for
@@ -31,6 +32,10 @@ from runner.system import signals
 log = logging.getLogger(__name__)
 
 _MULTIRUN = "hydra.mode=MULTIRUN"
+_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+_COMPLETION_HELP = (
+    'Turn on tab completion with eval "$(runner -sc install=bash)"; also zsh and fish'
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -53,8 +58,25 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = get_args_parser()
-    parser.prog = PRIMARY
+    """Declare the flags of any Hydra app. Hydra's own parser can't be built on Python 3.14."""
+    parser = argparse.ArgumentParser(prog=PRIMARY, add_help=False)
+    add = parser.add_argument
+    switch = partial(add, action="store_true")
+    add("overrides", nargs="*", help="group=option chooses a file, and key=value sets a key")
+    switch("--help", "-h", help="Show examples, the tasks and the config groups")
+    switch("--hydra-help", help="Show these flags, and Hydra's own groups")
+    add("--version", action="version", version=f"Hydra {hydra_version}", help="Show the version")
+    add("--cfg", "-c", choices=["job", "hydra", "all"], help="Show the config: job, hydra or all")
+    switch("--resolve", help="With --cfg, resolve the interpolations")
+    add("--package", "-p", help="With --cfg, show only this key")
+    switch("--run", "-r", help="Run one job, which is the default")
+    switch("--multirun", "-m", help="Run a sweep")
+    switch("--shell-completion", "-sc", help=_COMPLETION_HELP)
+    add("--config-dir", "-cd", help="Read configs from this folder first")
+    add("--config-path", "-cp", help="The same as --config-dir")
+    add("--config-name", "-cn", help="Start from this primary config")
+    add("--experimental-rerun", help="Not supported: use run=DIRECTORY")
+    add("--info", "-i", nargs="?", const="all", choices=_INFO, help=f"Show {', '.join(_INFO)}")
     return parser
 
 
@@ -117,7 +139,7 @@ def _single(hydra: Hydra, name: str, args: argparse.Namespace) -> None:
     # Hydra makes the run directory before it calls the task, so the config is checked first.
     settings = check(resolved(config))
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[ConsoleHandler()])
-    for warning in unused_overrides.warnings(config):
+    for warning in review.warnings(config):
         log.warning("%s", warning)
     if settings.task in ("plan", "report"):
         execute(config, Invocation())

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from attrs import field, fields_dict, frozen
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from attrs import evolve, field, fields_dict, frozen
+from omegaconf import DictConfig
 
+from runner.config.resolving import resolve_own_keys, unresolved
 from runner.errors import UserError, refuse
 from runner.parsing.schema import Count, Positive, Range, structure
 
@@ -19,6 +19,7 @@ PATH_KEYS = ("weights", "data.path", "resume.load")
 PYTHON_OBJECT = "python_object"
 # Stands for the run directory, which is named after the config and so can't be part of it.
 RUN_DIRECTORY = "<run directory>"
+RUN_DIRECTORY_INTERPOLATION = "${hydra:runtime.output_dir}"
 # Stands for "no limit" in counts of epochs and steps.
 ENDLESS = 10**9
 
@@ -160,18 +161,19 @@ def substituted(value: Any, old: str, new: str) -> Any:
 
 def resolved(config: DictConfig | Mapping[str, Any]) -> Node:
     """Return the job's config as plain values, with `RUN_DIRECTORY` for the run directory."""
-    raw: Any = OmegaConf.to_container(config) if isinstance(config, DictConfig) else dict(config)
-    raw.pop("hydra", None)
-    for interpolation in ("${hydra:runtime.output_dir}", "${hydra:run.dir}"):
+    if isinstance(config, DictConfig):
+        raw = unresolved(config)
+    else:
+        raw = {key: value for key, value in config.items() if key != "hydra"}
+    for interpolation in (RUN_DIRECTORY_INTERPOLATION, "${hydra:run.dir}"):
         raw = substituted(raw, interpolation, RUN_DIRECTORY)
-    try:
-        plain: Any = OmegaConf.to_container(
-            OmegaConf.create(raw), resolve=True, throw_on_missing=True
-        )
-    except OmegaConfBaseException as error:
-        cause = str(error).splitlines()[0]
-        raise UserError(f"{error.full_key}: {cause}. Set it with {error.full_key}=...") from None
-    return dict(plain)
+    return resolve_own_keys(raw)
+
+
+def in_directory(settings: Settings, directory: Path) -> Settings:
+    """Put the run directory where `RUN_DIRECTORY` stands in the model's and data's arguments."""
+    model, data = substituted([settings.model, settings.data], RUN_DIRECTORY, str(directory))
+    return evolve(settings, model=model, data=data)
 
 
 def lookup(config: Node, key: str) -> Any:

@@ -4,16 +4,15 @@ import logging
 from copy import deepcopy
 from typing import Any
 
-from hydra._internal.config_repository import CachingConfigRepository, IConfigRepository
+from hydra._internal.config_repository import IConfigRepository
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.default_element import ResultDefault
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig
 
-from runner.hydra_app import unused_overrides
+from runner.hydra_app import review
 from runner.hydra_app.loader import Loader
+from runner.hydra_app.project import ProjectRepository
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +30,16 @@ class BatchLoader(Loader):
     ) -> DictConfig:
         """Compose one job, and log the warnings that no earlier job of the batch had."""
         config = super().load_sweep_config(master_config, sweep_overrides)
-        for warning in unused_overrides.warnings(config):
+        for warning in review.warnings(config):
             if warning not in self._warned:
                 self._warned.add(warning)
                 log.warning("%s", warning)
         return config
 
-    def _parse_overrides_and_create_caching_repo(
-        self, config_name: str | None, overrides: list[str]
-    ) -> tuple[list[Override], CachingConfigRepository]:
-        parsed = OverridesParser.create().parse_overrides(overrides)
-        repository = CachingConfigRepository(self.repository)
+    def _new_repository(self, config_name: str | None) -> ProjectRepository:
+        repository = super()._new_repository(config_name)
         repository.cache = self._parsed
-        self._process_config_searchpath(config_name, parsed, repository)
-        return parsed, repository
+        return repository
 
     def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
         key = f"{default.config_path}@{default.package}"

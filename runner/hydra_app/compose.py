@@ -14,13 +14,14 @@ from omegaconf import DictConfig, open_dict
 
 from runner.config.settings import check, resolved
 from runner.errors import UserError
-from runner.hydra_app import unused_overrides
+from runner.hydra_app import review
 from runner.hydra_app.loader import Loader
+from runner.hydra_app.project import PRIMARY
 from runner.hydra_app.user_files import UserFiles
 
-log = logging.getLogger(__name__)
+__all__ = ["PRIMARY", "compose", "make_hydra"]
 
-PRIMARY = "runner"
+log = logging.getLogger(__name__)
 
 
 def make_hydra(config_dirs: Sequence[str | Path] = ()) -> Hydra:
@@ -46,7 +47,7 @@ def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None)
     loader = make_hydra(folders).config_loader
     config = loader.load_configuration(PRIMARY, list(overrides), RunMode.RUN, from_shell=False)
     check(resolved(config))
-    for warning in unused_overrides.warnings(config):
+    for warning in review.warnings(config):
         log.warning("%s", warning)
     with open_dict(config):
         del config["hydra"]

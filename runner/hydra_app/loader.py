@@ -1,7 +1,10 @@
 """Compose a job's config: Hydra's own steps, and then ours."""
 
+from typing import Any
+
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.defaults_list import create_defaults_list
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
@@ -12,8 +15,16 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config.settings import TOP_LEVEL_KEYS, is_under
 from runner.config.targets import import_plugins
 from runner.errors import UserError, suggest
-from runner.hydra_app import paths, rule_overrides, saved_run, unused_overrides
+from runner.hydra_app import (
+    extra_keys,
+    paths,
+    resolvers,
+    rule_overrides,
+    saved_run,
+    unused_overrides,
+)
 from runner.hydra_app.explanations import explain
+from runner.hydra_app.project import ProjectRepository
 
 # Keys in these groups are checked by name later, so one that the YAML does not list needs no "+".
 _OPEN_GROUPS = ("trainer.", "optimization.", "data.", "optimizer.", "scheduler.", "objective.")
@@ -23,6 +34,11 @@ _LOCATING_KEYS = ("run", "task", "name", "output_root")
 
 class Loader(ConfigLoaderImpl):
     """Launchers send the loader to their workers, so sweep jobs compose just as single runs do."""
+
+    def __init__(self, config_search_path: ConfigSearchPath) -> None:
+        super().__init__(config_search_path)
+        # The values of `${now:...}`, which are the same in all jobs of a command.
+        self._times: dict[Any, str] = {}
 
     def load_configuration(
         self,
@@ -34,6 +50,7 @@ class Loader(ConfigLoaderImpl):
     ) -> DictConfig:
         """Compose the config, and turn Hydra's errors into ones that name a fix."""
         paths.register_resolver()
+        resolvers.register_hydra_resolver()
         try:
             parsed = _parse(overrides)
             _refuse_swept_report(parsed)
@@ -65,15 +82,29 @@ class Loader(ConfigLoaderImpl):
         config.hydra.overrides.task = [
             override.input_line for override in overrides if not override.is_hydra_override()
         ]
+        values = [override for override in unswept if not self._is_choice(override)]
         with open_dict(config):
-            paths.take_run_directory(config)
-            paths.make_absolute(config)
-        unused_overrides.refuse_data_arguments(config, unswept)
+            _finish(config, values)
+        unused_overrides.refuse_data_arguments(config, values)
         return config
 
     def _from_files(self, name: str | None, overrides: list[Override], mode: RunMode) -> DictConfig:
         lines = self._for_hydra(overrides)
-        return super().load_configuration(name, lines, mode, validate_sweep_overrides=False)
+        config = super().load_configuration(name, lines, mode, validate_sweep_overrides=False)
+        OmegaConf.update(config, resolvers.FINDINGS, {}, force_add=True)
+        OmegaConf.get_cache(config)["now"] = self._times
+        return config
+
+    def _parse_overrides_and_create_caching_repo(
+        self, config_name: str | None, overrides: list[str]
+    ) -> tuple[list[Override], ProjectRepository]:
+        parsed = _parse(overrides)
+        repository = self._new_repository(config_name)
+        self._process_config_searchpath(config_name, parsed, repository)
+        return parsed, repository
+
+    def _new_repository(self, config_name: str | None) -> ProjectRepository:
+        return ProjectRepository(self.repository, config_name)
 
     def _from_saved(
         self, name: str | None, composed: DictConfig, saved: DictConfig, overrides: list[Override]
@@ -153,7 +184,7 @@ class Loader(ConfigLoaderImpl):
         for override in overrides:
             key = override.key_or_group
             line = str(override.input_line)
-            if rule_overrides.table_of(key) or line == "experiment=null":
+            if rule_overrides.table_of(key):
                 continue
             if line == f"{key}=null" and self.repository.group_exists(key):
                 line = self._choose_nothing(key)
@@ -164,8 +195,8 @@ class Loader(ConfigLoaderImpl):
 
     def _choose_nothing(self, group: str) -> str:
         """Translate `group=null`, on which Hydra would end with a traceback."""
-        if group == "callbacks":
-            return "callbacks=[]"
+        if group == "callbacks" or group.split("/")[0] not in ("hydra", *TOP_LEVEL_KEYS):
+            return f"{group}=[]"
         options = self.get_group_options(group)
         if "none" not in options:
             raise UserError(f"{group}: can't be null.{suggest('', options)}")
@@ -185,6 +216,24 @@ def _refuse_swept_report(overrides: list[Override]) -> None:
                 f"{override.input_line}: task=report covers all runs under output_root, and "
                 "sweeps nothing. Remove this override."
             )
+
+
+def _finish(config: DictConfig, values: list[Override]) -> None:
+    """Make the job's part of the config stand without the `hydra` part, in place."""
+    for key in ("callbacks", "logger"):
+        if OmegaConf.select(config, key, default={}, throw_on_resolution_failure=False) is None:
+            config[key] = {}
+
+    interpolated = extra_keys.interpolated_keys(config)
+    stray = extra_keys.accept(config, interpolated, values)
+    varying = resolvers.fix_values(config)
+    if resolvers.run_directory_varies(config):
+        varying.append("hydra.run.dir")
+    findings = {"interpolated": interpolated, "stray": stray, "varying": varying}
+    OmegaConf.update(config, resolvers.FINDINGS, findings, force_add=True)
+
+    paths.take_run_directory(config)
+    paths.make_absolute(config)
 
 
 def _apply_rules(config: DictConfig, overrides: list[Override]) -> None:

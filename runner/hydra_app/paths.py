@@ -6,11 +6,13 @@ from typing import Any
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from runner.config.settings import PATH_KEYS, check, resolved
+from runner.config.settings import PATH_KEYS, RUN_DIRECTORY, check, resolved
 from runner.errors import UserError
 from runner.runs.directory import directory_for
 
 _ALL_PATH_KEYS = (*PATH_KEYS, "output_root", "run", "predict.input", "predict.output")
+# These hold the name of a model on a hub, or its folder.
+_NAME_OR_FOLDER_KEYS = ("model.name", "data.pretrained")
 
 
 def register_resolver() -> None:
@@ -58,9 +60,18 @@ def take_run_directory(config: DictConfig) -> None:
 
 def make_absolute(config: DictConfig) -> None:
     """Expand `~`, and keep relative paths true when Hydra is told to change the directory."""
-    for key in _ALL_PATH_KEYS:
+    for key in (*_ALL_PATH_KEYS, *_NAME_OR_FOLDER_KEYS):
         value = OmegaConf.select(config, key, throw_on_resolution_failure=False)
-        if not isinstance(value, str):
+        if not isinstance(value, str) or RUN_DIRECTORY in value:
+            continue
+        if key in _NAME_OR_FOLDER_KEYS and not _is_model_folder(config, key, value):
             continue
         if value.startswith("~") or config.hydra.job.chdir:
             OmegaConf.update(config, key, str(Path(value).expanduser().absolute()))
+
+
+def _is_model_folder(config: DictConfig, key: str, value: str) -> bool:
+    """To a class of the user's own, such a key may mean anything, so it stays as written."""
+    group = key.split(".")[0]
+    target = OmegaConf.select(config, f"{group}._target_", throw_on_resolution_failure=False)
+    return str(target).startswith("runner_plugins.") and Path(value).expanduser().is_dir()

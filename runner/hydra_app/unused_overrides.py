@@ -5,15 +5,16 @@ This is what the config alone shows. `pipeline/unused_keys.py` adds what needs t
 
 import re
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from runner.config.settings import TOP_LEVEL_KEYS, Node, check, is_under, lookup, resolved
+from runner.config.resolving import PROJECT_KEYS
+from runner.config.settings import TOP_LEVEL_KEYS, check, is_under, lookup, resolved
 from runner.errors import UserError, refuse, suggest
+from runner.hydra_app.resolvers import FINDINGS
 from runner.parsing.yaml import load_yaml
 from runner.runs.directory import directory_for
 
@@ -54,9 +55,9 @@ _FROM_MODEL_KEYS = ("_target_", "batch_size")
 def warnings(config: DictConfig) -> list[str]:
     """Return a warning for each reason why overrides of this composed config go unused."""
     command = _Command(config)
-    typed = config.hydra.overrides
+    typed: Any = OmegaConf.to_container(config.hydra.overrides)
     lines_by_reason: dict[str, list[str]] = {}
-    for line in [*typed.task, *typed.hydra]:
+    for line in [*typed["task"], *typed["hydra"]]:
         key = _key_of(line)
         reason = command.unused_reason(key)
         if reason and not command.refers_to(key):
@@ -69,10 +70,7 @@ def warnings(config: DictConfig) -> list[str]:
 
 def refuse_data_arguments(config: DictConfig, overrides: list[Override]) -> None:
     """Refuse arguments for `data=from_model`: the scores would not be of the data asked for."""
-    target = OmegaConf.select(
-        config, "data._target_", default="", throw_on_resolution_failure=False
-    )
-    if target is not None:
+    if not _builds_nothing(config, "data"):
         return
     command = _Command(config)
     problems = []
@@ -87,6 +85,12 @@ def refuse_data_arguments(config: DictConfig, overrides: list[Override]) -> None
                 f"arguments under model.{suggest(name, ['batch_size'])}"
             )
     refuse(problems)
+
+
+def _builds_nothing(config: DictConfig, group: str) -> bool:
+    """Tell whether a group has `_target_: null`, as after `scheduler=none`."""
+    key = f"{group}._target_"
+    return OmegaConf.select(config, key, default="", throw_on_resolution_failure=False) is None
 
 
 def _key_of(line: str) -> str:
@@ -106,13 +110,16 @@ class _Command:
             if is_under(key, *_ONLY_FOR_SWEEPS) and not in_sweep:
                 return "this is no sweep (-m starts one)"
             return None
+        if is_under(key, *self._config.get(PROJECT_KEYS, ())):
+            return "the runner has no such key, and no interpolation reads it"
         if self._task == "train":
             return self._unused_in_training(key) or self._switched_off(key)
         return self._unread_by_task(key) or self._switched_off(key)
 
     def refers_to(self, key: str) -> bool:
         """Tell whether an interpolation reads `key`, a key inside it, or the node around it."""
-        return any(is_under(key, read) or is_under(read, key) for read in self._interpolated_keys)
+        interpolated = self._value(FINDINGS).interpolated
+        return any(is_under(key, read) or is_under(read, key) for read in interpolated)
 
     def _unused_in_training(self, key: str) -> str | None:
         if is_under(key, "predict"):
@@ -151,20 +158,18 @@ class _Command:
         return None
 
     def _switched_off(self, key: str) -> str | None:
-        """Find an argument for a node that builds nothing, as after `scheduler=none`."""
+        """Find an argument for a group that builds nothing."""
         group, _, name = key.partition(".")
         if not name or name.startswith("_"):
             return None
-        node = self._raw.get(group)
-        if not isinstance(node, dict) or node.get("_target_", "") is not None:
+        if not _builds_nothing(self._config, group):
             return None
         if group == "data":
             if name in _FROM_MODEL_KEYS:
                 return None
             return "the LightningModule makes the loaders"
-        argument = node.get(name.split(".")[0])
-        if isinstance(argument, dict) and "_target_" in argument:
-            return None
+        if self._value(f"{group}.{name.split('.')[0]}._target_"):
+            return None  # One of several by name, as loggers may be.
         return f"{group} is none"
 
     def _differs_from_run(self, key: str) -> bool:
@@ -177,14 +182,3 @@ class _Command:
 
     def _value(self, key: str) -> Any:
         return OmegaConf.select(self._config, key, throw_on_resolution_failure=False)
-
-    @cached_property
-    def _raw(self) -> Node:
-        """The job's keys, with their interpolations as text."""
-        keys = [str(key) for key in self._config if key != "hydra"]
-        raw: Any = OmegaConf.to_container(OmegaConf.masked_copy(self._config, keys))
-        return dict(raw)
-
-    @cached_property
-    def _interpolated_keys(self) -> set[str]:
-        return set(re.findall(r"\$\{(?:oc\.select:)?\s*([\w.]+)\s*[},\[]", repr(self._raw)))

@@ -7,7 +7,7 @@ import torch
 
 from runner.compression.recipe.plan import Plan, make_plan
 from runner.compression.runtime.modes import RuntimeMode, single_mode
-from runner.config.settings import Node, Settings
+from runner.config.settings import Node, Settings, in_directory
 from runner.config.targets import import_plugins, instantiate
 from runner.errors import UserError
 from runner.exporting.contract import Exporter
@@ -40,7 +40,7 @@ class Context:
         self.trainer_objects: Node = {}
         self.recipe, self.search_config = search_config.read(settings.optimization)
         self.mode = _runtime_mode(settings.runtime.mode)
-        self.workload = Workload.of(settings)
+        self.workload = Workload.of(in_directory(settings, run.path))
 
     def move(self, settings: Settings, run: RunDirectory, trainer_objects: Node) -> None:
         """Take other Trainer arguments, and the directory that goes with them."""
@@ -48,7 +48,7 @@ class Context:
         self.settings = settings
         self.run = run
         self.trainer_objects = trainer_objects
-        self.workload = self.workload.with_weights_of(settings)
+        self.workload = self.workload.with_weights_of(in_directory(settings, run.path))
 
     @cached_property
     def plan(self) -> Plan:

@@ -5,8 +5,10 @@
 
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
 from torch import nn
 
 from runner.compression.recipe.config import OptimizationConfig
@@ -25,9 +27,10 @@ def warn_of_optimizer(model: nn.Module, recipe: OptimizationConfig) -> None:
     finetunes = finetune.epochs or finetune.from_start
     if finetunes and (finetune.optimizer or finetune.scheduler or finetune.lr):
         return  # This fine-tuning builds on the two keys.
+    typed: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
     unused = [
         line
-        for line in HydraConfig.get().overrides.task
+        for line in typed
         if is_under(line.lstrip("+~").partition("=")[0], "optimizer", "scheduler")
     ]
     if unused:

@@ -23,7 +23,7 @@ from runner.runs import fingerprint as fp
 from runner.runs.directory import RunDirectory, directory_for
 from runner.runs.result import Invocation, recipe_label
 
-_SWEEP_OVERRIDE = re.compile(r"[+~]*hydra[./](launcher|sweeper|sweep|mode)\b")
+_SWEEP_OVERRIDE = re.compile(r"[+~]*hydra[./](launcher|sweeper|sweep|mode|job\.id|job\.num)\b")
 
 
 @attrs.frozen

@@ -12,7 +12,7 @@ import attrs
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn, JobStatus, configure_log, run_job
 from hydra.types import HydraContext
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
 
 from runner.config.settings import check, resolved
 from runner.console.text import shell_command
@@ -61,9 +61,8 @@ class Worker:
     def _run_job(self, number: int, overrides: list[str]) -> JobReturn:
         directory_name = None
         try:
-            config = self.context.config_loader.load_sweep_config(self.config, overrides)
-            with open_dict(config):
-                config.hydra.job.id = config.hydra.job.num = number
+            numbered = [*overrides, f"hydra.job.id={number}", f"hydra.job.num={number}"]
+            config = self.context.config_loader.load_sweep_config(self.config, numbered)
             settings = check(resolved(config))
             directory = directory_for(settings).absolute()
             directory_name = directory.name

@@ -19,7 +19,7 @@ from typing import Any
 import attrs
 import torch
 
-from runner.config.settings import Settings
+from runner.config.settings import Settings, in_directory
 from runner.config.targets import import_plugins
 from runner.console import ConsoleHandler
 from runner.errors import UserError
@@ -177,7 +177,7 @@ def _run_rank(folder: Path, rank: int) -> None:
     store = (folder / "store").as_uri()
     torch.distributed.init_process_group(backend, store, world_size=job.world_size, rank=rank)
     with isolate_lightning():
-        workload = Workload.of(settings)
+        workload = Workload.of(in_directory(settings, job.directory))
         trainers = Trainers(settings, job.directory, job.trainer_objects)
         run_fit(settings, workload, trainers, job.fit, rank, job.world_size)
     torch.distributed.destroy_process_group()

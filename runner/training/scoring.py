@@ -22,6 +22,7 @@ _HIGHER_IS_BETTER = re.compile(
 )
 _LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|nll|perplexity|ppl", re.I)
 _SPLIT_PREFIX = re.compile(r"^(val|valid|validation|test)[_/]")
+_RECORD_NAMES = ("{}_best", "best_{}", "{}_max", "max_{}", "{}_min", "min_{}")
 _STEP_OF_LOOP = {"validate": "validation_step", "test": "test_step"}
 
 
@@ -146,6 +147,9 @@ def _choose_name(module: LightningModule, workload: Workload, logged: list[str])
     candidates = [name for name in logged if _HIGHER_IS_BETTER.search(name)]
     if not candidates:
         candidates = [name for name in logged if _LOWER_IS_BETTER.search(name)]
+    # A record over the epochs, as `acc_best` beside `acc`, is no score of one model.
+    records = {pattern.format(name) for name in candidates for pattern in _RECORD_NAMES}
+    candidates = [name for name in candidates if name not in records]
     if len(candidates) == 1:
         return candidates[0]
     return None

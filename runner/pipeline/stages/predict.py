@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.compression.tensor.calls import tensors
-from runner.config.settings import Settings
+from runner.config.settings import RUN_DIRECTORY, Settings
 from runner.console.text import escape_csv_cell
 from runner.data import batches
 from runner.data.batches import Batches
@@ -33,7 +33,7 @@ def output_path(settings: Settings, run_directory: Path) -> Path:
     options = settings.predict
     if not options.output:
         return run_directory / "predictions.csv"
-    output = Path(options.output)
+    output = Path(options.output.replace(RUN_DIRECTORY, str(run_directory)))
     if output.suffix.lower() not in (".csv", ".npz"):
         raise UserError(f'predict.output: "{output}" must end in .csv or .npz.')
     inputs = {"predict.input": options.input, "data.path": settings.data.get("path")}

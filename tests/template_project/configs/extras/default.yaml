@@ -1,0 +1,2 @@
+print_config: true
+enforce_tags: true
