@@ -84,6 +84,7 @@ class Loader(ConfigLoaderImpl):
         ]
         values = [override for override in unswept if not self._is_choice(override)]
         with open_dict(config):
+            self._drop_unchosen_loggers(config, values)
             _finish(config, values)
         unused_overrides.refuse_data_arguments(config, values)
         return config
@@ -160,6 +161,18 @@ class Loader(ConfigLoaderImpl):
             and str(file.config_path).split("/")[0] not in left_alone
         ]
         return self._compose_config_from_defaults_list(files, repository), groups
+
+    def _drop_unchosen_loggers(self, config: DictConfig, values: list[Override]) -> None:
+        """Experiments often set `logger.wandb.tags` and the like, in case that logger is chosen."""
+        node = OmegaConf.select(config, "logger", throw_on_resolution_failure=False)
+        if not isinstance(node, DictConfig):
+            return
+        for name, entry in node.items_ex(resolve=False):
+            if not isinstance(entry, DictConfig) or "_target_" in entry:
+                continue
+            is_typed = any(is_under(value.key_or_group, f"logger.{name!s}") for value in values)
+            if not is_typed and self.repository.config_exists(f"logger/{name!s}"):
+                del node[name]
 
     def _is_choice(self, override: Override) -> bool:
         """Tell whether an override chooses among the files of a group, as `model=mlp` does."""

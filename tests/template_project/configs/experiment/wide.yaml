@@ -15,5 +15,5 @@ model:
     width: 48
 # For a logger that the command may choose.
 logger:
-  wandb:
-    tags: ${tags}
+  tensorboard:
+    name: ${tags.1}
