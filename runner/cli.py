@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from hydra import __version__ as hydra_version
+from hydra._internal import utils as hydra_internals
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.utils import JobStatus, configure_log, run_job
-from hydra.plugins import completion_plugin
 from hydra.types import HydraContext, RunMode
 from hydra.utils import get_method
 from omegaconf import DictConfig
@@ -107,8 +107,8 @@ def _dispatch(args: argparse.Namespace) -> None:
     elif args.cfg:
         hydra.show_cfg(name, args.overrides, args.cfg, args.package, args.resolve)
     elif args.shell_completion:
-        # It parses the line to complete, and for that too needs a parser that can be built.
-        completion_plugin.get_args = _parser().parse_args  # type: ignore[attr-defined, assignment]
+        # Hydra parses the line to complete, and would build its own parser for that.
+        hydra_internals.get_args_parser = _parser
         hydra.shell_completion(name, args.overrides)
     elif args.info:
         hydra.show_info(args.info, name, args.overrides)
