@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -116,7 +117,10 @@ class ModelFactory:
             datamodule = self._data.loaders.module
 
         seed_everything(seed_from(self._settings.seed, "model", overrides))
-        model = instantiate(node, "model", **sizes)
+        with warnings.catch_warnings():
+            # Our checkpoints leave such arguments out, and Lightning would repeat it at each build.
+            warnings.filterwarnings("ignore", ".*is already saved during checkpointing")
+            model = instantiate(node, "model", **sizes)
         if any(base.__module__.startswith("pytorch_lightning.") for base in type(model).__mro__):
             raise UserError(
                 f"model: {type(model).__name__} is built on pytorch_lightning, which was imported "

@@ -13,6 +13,8 @@ from runner.config.settings import RUN_DIRECTORY, check, lookup, resolved
 from runner.errors import UserError
 from runner.hydra_app.compose import make_hydra
 from runner.runs.directory import directory_for
+from tests.command import run
+from tests.plugins.data import tiny_hub
 
 TEMPLATE = Path(__file__).parents[1] / "template_project"
 RINGS = "model=rings data=rings"
@@ -159,6 +161,17 @@ def test_a_models_folder_is_found(folder, monkeypatch, spelling):
     (folder / "tiny").mkdir()
     config = compose(f"model=hf_causal_lm data=text model.name={spelling}")
     assert config["model"]["name"] == config["data"]["pretrained"] == str(folder / "tiny")
+
+
+def test_a_model_in_a_relative_folder_runs_when_hydra_changes_directory(folder):
+    tiny_hub.language_model(folder / "tiny")
+    (folder / "words.txt").write_text("a very good film " * 200)
+    command = (
+        "model=hf_causal_lm model.name=./tiny data=text data.path=words.txt data.length=8 "
+        "trainer.max_epochs=0 exporter=none runtime.mode=default hydra.job.chdir=true"
+    )
+    assert run(folder, *command.split()).result["metric"] == "perplexity"
+    assert len(list(folder.glob("**/run.json"))) == 1
 
 
 def test_a_hub_name_is_no_path():

@@ -39,6 +39,7 @@ def test_the_manuals_commands_run_and_the_first_is_found_again(folder):
     assert trained.result["metric"] == "acc"
     assert trained.result["optimized"]["score"] > 0.9
     assert (trained.directory / "model.onnx").exists()
+    assert "save_hyperparameters" not in trained.output
     assert (trained.directory / "metrics.csv").exists()
 
     repeated = run(folder, *first)
@@ -63,6 +64,11 @@ def test_a_killed_run_ends_as_an_uninterrupted_one(folder, tmp_path):
     assert resumed.result["stages"]["train"] == "resumed"
     assert resumed.packed == whole.packed
     assert list(resumed.directory.glob("**/epoch_*.ckpt"))
+
+
+def test_it_is_fine_tuned_with_its_own_optimizer_and_callbacks(folder):
+    result = run(folder, *WIDE, "optimization=int4_qat", "optimization.finetune.epochs=1").result
+    assert result["optimized"]["score"] > 0.9
 
 
 def test_the_run_directory_reaches_the_data_module_and_the_predictions(folder):

@@ -47,7 +47,11 @@ def file_name(epoch: int, batch: int | None, pretrain: bool) -> str:
 
 def write(saved: CheckpointInfo, content: dict[str, Any]) -> None:
     """Write `content` to `saved.path`, with `saved` as its header and a checksum at its end."""
-    stored = plain_values.encode({**content, KEY: _as_header(saved)})
+    # Objects among the hyperparameters are no loss: a restart builds them from the config.
+    stored = {
+        key: plain_values.encode(value, warn=not str(key).endswith("hyper_parameters"))
+        for key, value in {**content, KEY: _as_header(saved)}.items()
+    }
     with atomic_path(saved.path) as partial, partial.open("w+b") as file:
         try:
             torch.save(stored, file)

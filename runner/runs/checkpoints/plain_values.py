@@ -16,24 +16,24 @@ _TORCH_TYPES = (torch.dtype, torch.device, torch.Size)
 _reported_types: set[str] = set()
 
 
-def encode(value: Any) -> Any:
+def encode(value: Any, warn: bool = True) -> Any:
     """Return nested tensors and plain values. Anything else becomes None, with a warning."""
     if type(value) in _PYTHON_TYPES + _TORCH_TYPES or isinstance(value, torch.Tensor):
         return value
     if type(value) is OrderedDict and hasattr(value, "_metadata"):
         # A module's state dict: the metadata holds the version of each submodule.
-        state: Any = OrderedDict((key, encode(item)) for key, item in value.items())
+        state: Any = OrderedDict((key, encode(item, warn)) for key, item in value.items())
         state._metadata = value._metadata
         return state
 
     if isinstance(value, Mapping):
-        return {encode(key): encode(item) for key, item in value.items()}
+        return {encode(key, warn): encode(item, warn) for key, item in value.items()}
     if isinstance(value, list | ListConfig):
-        return [encode(item) for item in value]
+        return [encode(item, warn) for item in value]
     if isinstance(value, tuple):
-        return tuple(encode(item) for item in value)
+        return tuple(encode(item, warn) for item in value)
     if isinstance(value, set):
-        return {encode(item) for item in value}
+        return {encode(item, warn) for item in value}
 
     if isinstance(value, np.generic):
         return value.item()
@@ -44,7 +44,8 @@ def encode(value: Any) -> Any:
     if isinstance(value, str):
         return str.__str__(value)  # The bare text of a subclass, such as an enum.
 
-    _warn_once(type(value).__name__)
+    if warn:
+        _warn_once(type(value).__name__)
     return None
 
 
