@@ -36,7 +36,7 @@ _READ_BY = {
 }
 # Without `run`, the overrides find the run. These keys have no part in that.
 _NOT_IN_FINGERPRINT = (
-    *("fresh", "logger", "checkpoint", "predict", "resume.start_epoch", "resume.start_batch"),
+    *("logger", "checkpoint", "predict", "resume.start_epoch", "resume.start_batch"),
 )
 # These choose among the runs of one model, but any run serves if none was made with them.
 _MEASURING = ("exporter", "runtime", "benchmark")
@@ -138,6 +138,8 @@ class _Command:
     def _unread_by_task(self, key: str) -> str | None:
         if self._task not in _READ_BY:
             return None  # `check` refuses the task.
+        if key == "fresh":
+            return None  # The task itself refuses it.
         only_trains = is_under(key, "trainer.max_epochs", *_ONLY_FOR_TRAINING)
         if is_under(key, *_READ_BY[self._task]) and not only_trains:
             return None

@@ -14,7 +14,7 @@ from tests.command import TOY, make_project, run
 # The run in `made` was trained with these, so its config has keys that the default one lacks.
 TRAINING = (
     "experiment=toy model=mlp model.hidden=[8] data=digits trainer.max_epochs=1 "
-    "trainer.limit_train_batches=2 fresh=true"
+    "trainer.limit_train_batches=2"
 )
 EVAL = "run=made task=eval"
 NO_TRAINING = "trainer.max_epochs=0"
@@ -23,7 +23,7 @@ NO_TRAINING = "trainer.max_epochs=0"
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = make_project(tmp_path_factory.mktemp("trained"))
-    ended = run(folder, "--config-dir", "my_conf", *TRAINING.split())
+    ended = run(folder, "--config-dir", "my_conf", *TRAINING.split(), "fresh=true")
     shutil.copytree(ended.directory, folder / "made")
     (folder / "other.pt").write_bytes(b"other")
     (folder / "my_conf/experiment/longer.yaml").write_text(
@@ -120,8 +120,8 @@ def test_refused(compose, command, message):
         ("run=made", "name=other"),
         ("task=plan", "trainer.max_epochs=3 exporter=none predict.input=a"),
         ("task=report output_root=outputs", "model=mlp seed=1 run=made"),
-        (f"{TRAINING} task=eval".replace("fresh=true", ""), "checkpoint.keep_last=3 fresh=true"),
-        (f"{TRAINING} task=eval".replace("fresh=true", ""), "benchmark.threads=2"),
+        (f"{TRAINING} task=eval", "checkpoint.keep_last=3"),
+        (f"{TRAINING} task=eval", "benchmark.threads=2"),
         (EVAL, "optimizer.lr=0.1 seed=1 trainer.max_epochs=7 ~scheduler"),
         (EVAL, "exporter=onnx benchmark.threads=2 predict.output=p.csv resume.start_epoch=2"),
         (EVAL, "experiment=longer optimization=none"),

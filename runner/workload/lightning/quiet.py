@@ -32,6 +32,7 @@ _NEEDLESS_ADVICE = (
     ".*but have no logger configured",
     ".*Trying to infer the `batch_size`",
     ".*is not supported by the model summary",
+    ".*removed from hparams because it cannot be pickled",
 )
 
 
