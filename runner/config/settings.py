@@ -164,7 +164,7 @@ def resolved(config: DictConfig | Mapping[str, Any]) -> Node:
     if isinstance(config, DictConfig):
         raw = unresolved(config)
     else:
-        raw = {key: value for key, value in config.items() if key != "hydra"}
+        raw = {str(key): value for key, value in config.items() if key != "hydra"}
     for interpolation in (RUN_DIRECTORY_INTERPOLATION, "${hydra:run.dir}"):
         raw = substituted(raw, interpolation, RUN_DIRECTORY)
     return resolve_own_keys(raw)
