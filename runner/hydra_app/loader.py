@@ -19,6 +19,7 @@ from runner.hydra_app import (
     extra_keys,
     paths,
     resolvers,
+    revisions,
     rule_overrides,
     saved_run,
     unused_overrides,
@@ -86,6 +87,7 @@ class Loader(ConfigLoaderImpl):
         with open_dict(config):
             self._drop_unchosen_loggers(config, values)
             _finish(config, values)
+            revisions.pin_pretrained(config)
         unused_overrides.refuse_data_arguments(config, values)
         return config
 

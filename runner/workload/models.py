@@ -1,6 +1,7 @@
 """Build the user's model from the config, and fill it from a checkpoint or a weights file."""
 
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Mapping
@@ -58,6 +59,7 @@ class ModelFactory:
         """
         model = self._instantiate(overrides or {})
         if is_lightning(model) and self._layout.route is None:
+            self._data.use_hooks_of(model)
             self._layout.learn_route(model, self._data.first_batch)
             model = self._instantiate(overrides or {})
         if self._layout.route is not None:
@@ -77,6 +79,7 @@ class ModelFactory:
             model = self.new_model()
             if self._settings.weights:
                 load_weights(model, self._settings.weights)
+            self._layout.follow(model)
             return model
 
         model = self.new_model(checkpoint.model)
@@ -86,6 +89,7 @@ class ModelFactory:
             set_weights_origin(model, None)
         else:
             load_weights(model, checkpoint.path)
+        self._layout.follow(model)
         return model
 
     def load(self, checkpoint: CheckpointInfo | None, overrides: Node | None = None) -> nn.Module:
@@ -112,10 +116,10 @@ class ModelFactory:
         unset = [key for key in _SIZED_BY_DATA if key in node and node[key] is None]
         sizes = {key: getattr(self._data.info, key) for key in unset}
         # Before the seed is set, because loading a data module draws random numbers.
-        datamodule = None
-        if self._data.source is None:
-            datamodule = self._data.loaders.module
+        datamodule = self._data.datamodule
 
+        # On a GPU, transformers would download code and run it in place of the model's layers.
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")
         seed_everything(seed_from(self._settings.seed, "model", overrides))
         with warnings.catch_warnings():
             # Our checkpoints leave such arguments out, and Lightning would repeat it at each build.
