@@ -20,7 +20,7 @@ from typing import Any
 import attrs
 import torch
 
-from runner.config.settings import Settings
+from runner.config.settings import Settings, in_directory
 from runner.config.targets import import_plugins
 from runner.console import ConsoleHandler
 from runner.errors import UserError
@@ -179,7 +179,7 @@ def _run_rank(folder: Path, rank: int) -> None:
     store = (folder / "store").as_uri()
     torch.distributed.init_process_group(backend, store, world_size=job.world_size, rank=rank)
     with isolate_lightning(), ExitStack() as stack:
-        workload = Workload.of(settings)
+        workload = Workload.of(in_directory(settings, job.directory))
         trainers = Trainers(settings, job.directory, job.trainer_objects)
         if rank == 0:
             stack.enter_context(trainers.loggers.session(ending="continuing"))

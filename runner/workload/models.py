@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -120,7 +121,10 @@ class ModelFactory:
         # On a GPU, transformers would download code and run it in place of the model's layers.
         os.environ.setdefault("USE_HUB_KERNELS", "NO")
         seed_everything(seed_from(self._settings.seed, "model", overrides))
-        model = instantiate(node, "model", **sizes)
+        with warnings.catch_warnings():
+            # Our checkpoints leave such arguments out, and Lightning would repeat it at each build.
+            warnings.filterwarnings("ignore", ".*is already saved during checkpointing")
+            model = instantiate(node, "model", **sizes)
         if any(base.__module__.startswith("pytorch_lightning.") for base in type(model).__mro__):
             raise UserError(
                 f"model: {type(model).__name__} is built on pytorch_lightning, which was imported "
