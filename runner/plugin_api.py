@@ -47,6 +47,7 @@ from runner.parsing.schema import Count, Positive, Range, structure
 from runner.parsing.text import read_text
 from runner.registry import register_kernel, register_method
 from runner.system.atomic import atomic_path
+from runner.workload.model_task import ModelTask, set_model_task
 from runner.workload.origin import WeightsOrigin, set_weights_origin
 
 __all__ = [  # noqa: RUF022
@@ -90,7 +91,9 @@ __all__ = [  # noqa: RUF022
     "Splits",
     "read_text",
     # Models
+    "ModelTask",
     "WeightsOrigin",
+    "set_model_task",
     "set_weights_origin",
     # Shared: packed weights and quantized inputs
     "PackedInput",

@@ -16,13 +16,15 @@ class DataInfo:
 
     Attributes:
         kind: for `language_model`, targets are the next tokens [batch, length], or -100 to skip.
+            For `segmentation`, they are classes [batch, height, width]. For `unlabelled`, they
+            are placeholders that nothing reads, and `num_outputs` is 0.
         input_shape: one sample's shape, without the batch axis.
         num_outputs: the number of classes, regression targets or tokens.
         target_scale: for regression, each training target's mean and standard deviation.
         preprocessing: whatever the source needs to turn new files into the same inputs.
     """
 
-    kind: Literal["classification", "regression", "language_model"]
+    kind: Literal["classification", "regression", "language_model", "segmentation", "unlabelled"]
     input_shape: tuple[int, ...]
     num_outputs: int
     class_names: tuple[str, ...] | None = None
