@@ -26,6 +26,7 @@ callbacks: {}
 observers: [logging, progress, lr_monitor]
 
 objective:
+  kind: null
   loss: null
   metrics: {}
   score: null

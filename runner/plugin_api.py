@@ -1,4 +1,4 @@
-"""All that a method, kernel, exporter, data source, model or callback may import from `runner`.
+"""All that a plugin may import from `runner`: a method, kernel, objective, exporter or data source.
 
 Our own plugins keep to it too. `__all__` groups the names by the kind of plugin that needs them.
 """
@@ -21,6 +21,7 @@ from runner.compression.tensor.calls import (
     call,
     call_arguments,
     leaves_and_structure,
+    main_output,
     map_tensors,
     replace_tensors,
     tensor_paths,
@@ -45,9 +46,11 @@ from runner.exporting.check import allowed_output_error, output_error
 from runner.exporting.contract import Exporter, ExportReport, Session
 from runner.parsing.schema import Count, Positive, Range, structure
 from runner.parsing.text import read_text
-from runner.registry import register_kernel, register_method
+from runner.registry import register_kernel, register_method, register_objective
 from runner.system.atomic import atomic_path
+from runner.workload.logits import as_logits, by_channel, one_per_class
 from runner.workload.model_task import ModelTask, set_model_task
+from runner.workload.objective import IGNORED, Agreement, Kept, Objective, has_target, sum_and_count
 from runner.workload.origin import WeightsOrigin, set_weights_origin
 
 __all__ = [  # noqa: RUF022
@@ -90,6 +93,18 @@ __all__ = [  # noqa: RUF022
     "NewInputs",
     "Splits",
     "read_text",
+    # Objectives
+    "IGNORED",
+    "Agreement",
+    "Kept",
+    "Objective",
+    "as_logits",
+    "by_channel",
+    "has_target",
+    "main_output",
+    "one_per_class",
+    "register_objective",
+    "sum_and_count",
     # Models
     "ModelTask",
     "WeightsOrigin",

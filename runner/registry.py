@@ -1,4 +1,4 @@
-"""Methods and kernels by name: installed entry points, plus what users register in code."""
+"""Methods, kernels and objectives by name: entry points, plus what users register in code."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -58,5 +58,7 @@ def _origin(entry: Any) -> str:
 
 methods = Registry("runner.methods")
 kernels = Registry("runner.kernels")
+objectives = Registry("runner.objectives")
+register_objective = objectives.register
 register_method = methods.register
 register_kernel = kernels.register

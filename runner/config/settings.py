@@ -53,6 +53,7 @@ class CheckpointSettings:
 
 @frozen
 class ObjectiveSettings:
+    kind: str | None = None
     loss: Node | None = None
     metrics: dict[str, Node] = field(factory=dict)
     score: str | None = None

@@ -1,6 +1,7 @@
 """Refuse, before any training, what would otherwise fail during it or after it."""
 
 import logging
+from collections.abc import Mapping
 
 from torch import nn
 
@@ -18,18 +19,20 @@ from runner.workload.origin import weights_origin
 log = logging.getLogger(__name__)
 
 
-def check_run(fitter: Fitter, recipe: OptimizationConfig, search: RecipeSearch | None) -> None:
+def check_run(
+    model: nn.Module, fitter: Fitter, recipe: OptimizationConfig, search: RecipeSearch | None
+) -> None:
     """Try out the Trainer, each stage's network, the optimizers and the monitored metrics."""
     settings = fitter.settings
     workload = fitter.workload
     fitter.trainers.processes()
-    model = workload.models.new_model()
     if search:
         search.check(model)
     for stage in settings.pretrain:
         workload.models.new_model(stage.model)
 
     _check_weights(fitter.settings, recipe, model)
+    _check_labels(fitter, recipe)
     _check_fits(fitter, recipe, model)
     if recipe.finetune.distillation:
         workload.layout.require_forward("distillation")
@@ -53,6 +56,24 @@ def _check_weights(settings: Settings, recipe: OptimizationConfig, model: nn.Mod
             "To train it for this data, raise trainer.max_epochs."
         )
     log.info("The pretrained weights are from %s", origin.source)
+
+
+def _check_labels(fitter: Fitter, recipe: OptimizationConfig) -> None:
+    """Without labels a model can be fine-tuned toward the float one, but not trained."""
+    task = fitter.workload.task
+    if task.learns_from_labels:
+        return
+    why = "the data has no labels"
+    if fitter.workload.data.info.kind != "unlabelled":
+        why = f'the objective "{task.kind}" learns from no labels'
+    elif isinstance(fitter.workload.data.first_batch, Mapping):
+        why += " (objective.target names their key, if a batch has them)"
+    if fitter.settings.max_epochs or recipe.finetune.from_start:
+        raise UserError(
+            f"trainer.max_epochs: {why}, so the float model can't be trained. Set "
+            "trainer.max_epochs=0 and give its weights. Fine-tuning needs no labels."
+        )
+    log.info("The score is agreement with the float model, because %s", why)
 
 
 def _check_fits(fitter: Fitter, recipe: OptimizationConfig, model: nn.Module) -> None:

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
 from runner.compression.recipe.plan import Plan, make_plan
 from runner.compression.runtime.modes import RuntimeMode, single_mode
@@ -51,15 +52,20 @@ class Context:
         self.workload = self.workload.with_weights_of(settings)
 
     @cached_property
+    def probe_model(self) -> nn.Module:
+        """One instance for all the checks before a run. Delete it afterwards, to free memory."""
+        return self.workload.models.load(None)
+
+    @cached_property
     def plan(self) -> Plan:
         """What the recipe does to each module. Making it checks model, data and recipe together."""
         has_calibration = self.workload.data.loaders.train is not None
-        model = self.workload.models.load(None)
+        model = self.probe_model
         recipe = self.recipe
         if self.search_config:
             recipe = RecipeBuilder(model, recipe).before_search()
         plan = make_plan(model, recipe, has_calibration=has_calibration)
-        self.workload.samples.try_model(model)
+        self.workload.task.learn(model, self.workload.samples.try_model(model))
         return plan
 
     @cached_property
@@ -78,8 +84,11 @@ class Context:
 
     @cached_property
     def scorer(self) -> "Scorer":
+        from runner.training.agreement_scorer import AgreementScorer
         from runner.training.scorer import Scorer
 
+        if self.workload.task.is_scored_by_agreement:
+            return AgreementScorer(self.workload, self.trainers)
         return Scorer(self.workload, self.trainers)
 
     @property

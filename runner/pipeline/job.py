@@ -75,15 +75,19 @@ class Runner:
         with self._claimed():
             from runner.pipeline.stages.optimize import optimize
 
-            optimize(context.run, self._train(), context.recipe, context.search, context.fitter)
-            return context.saved_models.packed()
+            checkpoint = self._train()
+            return optimize(
+                context.run, checkpoint, context.recipe, context.search, context.fitter
+            )[0]
 
     def test(self) -> dict[str, float]:
         """Return the test metrics, with the one that judges the model also as "score"."""
         with self._using_model():
             model = self._model_in_use().model
             warn_of_objective(model, self._context.workload)
-            return self._context.scorer.metrics(model, "test")
+            context = self._context
+            context.scorer.compare_with(partial(context.saved_models.float_model, context.settings))
+            return context.scorer.metrics(model, "test")
 
     def predict(self) -> Tensor:
         """Return the outputs for `predict.input` or the test split, and write `predict.output`."""
@@ -173,7 +177,9 @@ class Runner:
             from runner.pipeline.checks import check_run
 
             with self._working():
-                check_run(context.fitter, context.recipe, context.search)
+                context.scorer.learn(context.probe_model)
+                check_run(context.probe_model, context.fitter, context.recipe, context.search)
+                del context.probe_model
                 loaders = context.workload.data.loaders
                 inputs.take_batches(partial(batch_digests.of_first_batches, loaders))
                 with opened(context.run, self._config, inputs, self._snapshot):

@@ -51,6 +51,17 @@ def about_the_setup(
     return [Note(text) for text in texts]
 
 
+def about_the_test_split(workload: Workload, samples: int) -> list[Note]:
+    least = workload.task.objective.least_samples
+    if samples >= least:
+        return []
+    text = (
+        f"The test split has {samples} samples, and the agreement of {workload.task.kind} "
+        f"models says little with fewer than {least}. Give it more data."
+    )
+    return [Note(text)]
+
+
 def about_the_packed_file(
     run: RunDirectory, float_model: nn.Module, packed_model: nn.Module
 ) -> list[Note]:

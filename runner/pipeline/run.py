@@ -19,10 +19,9 @@ def run_stages(context: Context) -> Result:
     checkpoint, trained = train(run, context.fitter)
 
     # 2. Compress it into model.safetensors, by the recipe or by a search for one.
-    optimized = optimize(run, checkpoint, context.recipe, search, context.fitter)
+    packed_model, optimized = optimize(run, checkpoint, context.recipe, search, context.fitter)
 
-    # 3. Load that file, and write each exporter's file from it.
-    packed_model = context.saved_models.packed()
+    # 3. Write each exporter's file, from the model as that file gives it back.
     exports = export(packed_model, run.packed, context.exporters, context.backends)
 
     # 4. Score and time each file against the float model.

@@ -10,7 +10,7 @@ from runner.compression.runtime.modes import RuntimeMode, change_mode
 from runner.config.settings import ResumeSettings, Settings
 from runner.data.source import DataInfo
 from runner.parsing.schema import structure
-from runner.runs.checkpoints import start
+from runner.runs.checkpoints import files, start
 from runner.runs.directory import RunDirectory
 from runner.workload.run_data import RunData
 from runner.workload.workload import Workload
@@ -43,6 +43,13 @@ class SavedModels:
         """Load model.safetensors, in eval mode and without kernels."""
         with change_mode(RuntimeMode.DEFAULT):
             return packed_file.load(self._run.packed, self._workload.models.new_model()).eval()
+
+    def float_model(self, settings: Settings) -> nn.Module:
+        """Load the newest checkpoint; without one, the weights that the run was given."""
+        checkpoint = None
+        if settings.resume.load or files.scan(self._run.checkpoints):
+            checkpoint = start.for_evaluation(self._run, settings, settings.resume).checkpoint
+        return self._workload.models.load(checkpoint)
 
     def in_use(self, settings: Settings, resume: ResumeSettings) -> ModelInUse:
         """Load the packed model; or, without one or with `resume` options, a checkpoint."""

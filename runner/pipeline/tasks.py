@@ -138,9 +138,7 @@ def _plan(settings: Settings, run: RunDirectory) -> None:
     plan = context.plan
     if context.search_config:
         context.search_config.announce()
-    run_table.show_plan(
-        plan.modules, plan.bytes, original_bytes(context.workload.models.load(None))
-    )
+    run_table.show_plan(plan.modules, plan.bytes, original_bytes(context.probe_model))
 
 
 def _use_model(config: DictConfig, settings: Settings, run: RunDirectory) -> None:

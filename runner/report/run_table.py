@@ -62,12 +62,19 @@ def _file_row(result: Result, file: FileFigures) -> list[Cell]:
         file.backend,
         format_score(file.score),
         (format_score(drop), figures.format_error(file.drop_error)),
-        format_score(file.agreement),
+        (format_score(file.agreement), _worst_agreement(result, file)),
         filesize.decimal(file.bytes),
         format_ratio(result.baseline.bytes / file.bytes),
         f"{file.latency_ms:.3f}",
         (speed, figures.format_interval(file.speedup_interval)),
     ]
+
+
+def _worst_agreement(result: Result, file: FileFigures) -> str:
+    """Show the worst case where agreement is all that there is to judge by."""
+    if result.metric != "agreement" or file.worst_agreement is None:
+        return ""
+    return f"min {file.worst_agreement:.2f}"
 
 
 def _how_it_was_measured(result: Result) -> list[str]:

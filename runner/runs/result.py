@@ -67,6 +67,7 @@ class FileFigures:
         score: on the test split.
         drop_error: the standard error of the difference from the float model's score.
         agreement: with the float model on the test split; 1 means the same answers.
+        worst_agreement: that of the worst sample; for a classifier, of the worst class.
         speedup: over the fastest float runtime, from paired timings.
         speedup_interval: the 95% interval of `speedup`.
         unsteady: the timings stayed unsteady when they were taken again.
@@ -81,6 +82,7 @@ class FileFigures:
     score: float | None = None
     drop_error: float | None = None
     agreement: float | None = None
+    worst_agreement: float | None = None
     latency_ms: float = field(validator=_plausible)
     speedup: float = field(validator=_plausible)
     speedup_interval: tuple[float, float] | None = None
@@ -167,6 +169,7 @@ class Result:
 
     Attributes:
         metric, mode: the score's name, and whether higher or lower is better.
+        objective: the kind of task, which decides what agreement means.
         test_samples: how many samples the scores and agreements come from.
         packed, exports: the packed file, and each exporter's file by the exporter's name.
         ship: the name of the file to deploy; None if no file is better than the float model.
@@ -174,6 +177,7 @@ class Result:
 
     metric: str
     mode: Literal["max", "min"] = "max"
+    objective: str | None = None
     test_samples: int | None = None
     baseline: ModelFigures
     optimized: ModelFigures

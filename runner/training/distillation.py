@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 
 from runner.compression.tensor.calls import Inputs, call, main_output
+from runner.workload.answers import real_positions
 from runner.workload.lightning.hooks import replaced
-from runner.workload.logits import OutputFormat
+from runner.workload.objective import Objective
 
 
 def with_distillation(
@@ -18,7 +18,7 @@ def with_distillation(
     student: nn.Module,
     teacher: nn.Module,
     inputs_of: Callable[[Any], Inputs],
-    output_format: OutputFormat,
+    objective: Objective,
     *,
     weight: float,
     temperature: float,
@@ -45,31 +45,15 @@ def with_distillation(
                     call(student, inputs_of(batch))
 
         call_args, call_kwargs, outputs = student_calls[0]
-        student_outputs = main_output(outputs)
         with torch.no_grad():
-            teacher.to(student_outputs.device)
-            teacher_outputs = main_output(teacher(*call_args, **call_kwargs))
+            teacher.to(main_output(outputs).device)
+            teacher_outputs = teacher(*call_args, **call_kwargs)
 
         if not isinstance(result, dict):
             result = {"loss": result}
-        distance = _distance(
-            student_outputs.float(), teacher_outputs.float(), output_format, temperature
-        )
+        counted = real_positions(call_kwargs)
+        distance = objective.distance(outputs, teacher_outputs, counted, temperature)
         loss = (1 - weight) * result["loss"] + weight * distance
         return {**result, "loss": loss}
 
     return training_step
-
-
-def _distance(
-    student: Tensor, teacher: Tensor, output_format: OutputFormat, temperature: float
-) -> Tensor:
-    """Return the KL divergence between class distributions, else the mean squared error."""
-    axis = output_format.axis
-    if output_format.kind == "values" or student.ndim == 1 or student.shape[axis] == 1:
-        return F.mse_loss(student, teacher)
-
-    student_log_probs = F.log_softmax(student / temperature, axis)
-    teacher_log_probs = F.log_softmax(teacher / temperature, axis)
-    divergence = F.kl_div(student_log_probs, teacher_log_probs, reduction="none", log_target=True)
-    return divergence.sum(axis).mean() * temperature**2

@@ -79,7 +79,7 @@ def run_fit(
         if module is not network or _replaces_optimizers(module, recipe):
             configure = _configure_optimizers(module, settings, recipe, schedule.total)
             stack.enter_context(replaced(module, "configure_optimizers", configure))
-        if recipe is not None and recipe.finetune.distillation:
+        if recipe is not None and _distillation_weight(workload, recipe):
             step = _distilling_step(module, network, workload, fit, recipe)
             stack.enter_context(replaced(module, "training_step", step))
         stack.enter_context(in_trainer(module))
@@ -152,6 +152,13 @@ def _configure_optimizers(
     return lambda: optimizers.configure(module.parameters(), optimizer, scheduler, total_steps)
 
 
+def _distillation_weight(workload: Workload, recipe: OptimizationConfig) -> float:
+    """Without labels, the float model is all that there is to learn from."""
+    if not workload.task.learns_from_labels:
+        return 1.0
+    return recipe.finetune.distillation
+
+
 def _distilling_step(
     module: LightningModule,
     network: nn.Module,
@@ -165,8 +172,8 @@ def _distilling_step(
         network,
         teacher,
         lambda batch: workload.layout.inputs(batch, module.device),
-        workload.output_format(teacher),
-        weight=recipe.finetune.distillation,
+        workload.task.objective,
+        weight=_distillation_weight(workload, recipe),
         temperature=recipe.finetune.temperature,
     )
 

@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, Literal
 
@@ -11,27 +10,33 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from runner.compression.tensor.calls import CPU, call, main_output, tensors
+from runner.compression.tensor.calls import CPU, call, tensors
+from runner.console.progress import track
 from runner.data.batches import Batches, FirstBatches
 from runner.training.scoring import Score, as_lightning, evaluate, find_score
-from runner.training.supervised import Supervised, has_target
+from runner.training.supervised import Supervised
 from runner.training.trainers import Trainers, only_device
-from runner.workload.answers import Answers, paired_error
+from runner.workload.answers import Answers, paired_error, real_positions
 from runner.workload.lightning.quiet import probe_trainer
-from runner.workload.logits import OutputFormat
+from runner.workload.objective import Objective, has_target, ratio
 from runner.workload.workload import Workload
 
 Split = Literal["val", "test"]
 
-_FOLDS = 8
+FOLDS = 8
 
 
 @attrs.frozen
 class Evaluation:
-    """One model on the test split: its score, and the answers that others are compared with."""
+    """One model on the test split: its score, and the answers that others are compared with.
+
+    Attributes:
+        has_objectives_terms: the answers' terms are the objective's, and not those of a mean.
+    """
 
     score: float | None
     answers: Answers
+    has_objectives_terms: bool = False
 
 
 class Scorer:
@@ -40,11 +45,30 @@ class Scorer:
     def __init__(self, workload: Workload, trainers: Trainers) -> None:
         self._workload = workload
         self._trainers = trainers
+        self._score: Score | None = None
 
-    @cached_property
+    def learn(self, model: nn.Module) -> None:
+        """Find the metric that judges the run, and prove that `model` gives it."""
+        if self._score is None:
+            self._score = find_score(model, self._workload)
+
+    @property
     def score(self) -> Score:
-        """The metric that judges the model. Finding it proves that the model gives it."""
-        return find_score(self._workload.models.new_model(), self._workload)
+        """The metric that judges the model."""
+        if self._score is None:
+            self.learn(self._workload.models.new_model())
+        assert self._score is not None
+        return self._score
+
+    @property
+    def objective(self) -> Objective:
+        return self._workload.task.objective
+
+    def compare_with(self, load_float_model: Callable[[], nn.Module]) -> None:
+        """Say how to get the float model. A score from labels does not need it."""
+
+    def remember_float(self, model: nn.Module) -> None:
+        """Say that `model` is the float one, which saves loading it again."""
 
     @property
     def device(self) -> torch.device:
@@ -58,47 +82,47 @@ class Scorer:
     def validation_score(self, model: nn.Module) -> float | None:
         return self.metrics(model, "val").get("score")
 
-    def evaluate(self, model: nn.Module, form: OutputFormat, *, on_cpu: bool = False) -> Evaluation:
+    def evaluate(self, model: nn.Module, *, on_cpu: bool = False) -> Evaluation:
         """Score the model on the test split, and keep its answers."""
-        answers = Answers()
         module = as_lightning(model, self._workload)
+        device = CPU if on_cpu else self.device
+        answers = Answers()
         by_sample = isinstance(module, Supervised) and module.computes(self.score.name)
 
-        def observe(outputs: Tensor, targets: Any) -> None:
-            assert isinstance(module, Supervised)
-            answers.add(outputs, form, has_target(tensors(targets)[0]))
-            if by_sample:
-                answers.terms.append(module.score_terms(outputs, targets))
+        def observe(outputs: Any, targets: Any, terms: Tensor | None) -> None:
+            answers.add(outputs, self.objective, has_target(tensors(targets)[0]))
+            if by_sample and terms is not None:
+                answers.terms.append(terms)
 
         if isinstance(module, Supervised):
             module.observer = observe
         score = self._run_loop(module, "test", on_cpu=on_cpu).get("score")
 
         # A module's own step shows neither its outputs nor the parts of its score.
-        device = CPU if on_cpu else self.device
         if not isinstance(module, Supervised):
-            model.to(device).eval()
-            with torch.no_grad():
-                for batch in self._scored_batches("test"):
-                    outputs = call(model, self._workload.samples.inputs(batch, device))
-                    answers.add(main_output(outputs), form)
-            model.cpu()
+            answers = self._collect_answers(model, "test", device)
         if not by_sample and self.batch_count("test") > 1:
             scores = self.fold_scores(model, "test", device)
             answers.terms.append(torch.tensor([[fold_score, 1.0] for fold_score in scores]))
-        return Evaluation(score, answers)
+        return Evaluation(score, answers, by_sample)
 
     def drop_error(self, evaluation: Evaluation, reference: Evaluation) -> float | None:
         """Return the standard error of the difference between two scores on the test split."""
-        error = paired_error(evaluation.answers, reference.answers)
-        workload = self._workload
-        is_built_in = (
-            workload.layout.route is None and self.score.name not in workload.objective.metrics
-        )
-        if error and evaluation.score and is_built_in and self.score.name == "perplexity":
-            # Its terms are logarithms, so their error is relative.
-            return error * evaluation.score
-        return error
+        score = self.objective.score if evaluation.has_objectives_terms else ratio
+        return paired_error(evaluation.answers, reference.answers, score)
+
+    def count_targets(self, split: Split) -> int:
+        """Count samples; or class labels, where each sample has several, as in segmentation."""
+        count = 0
+        for batch in self._scored_batches(split):
+            parts = tensors(self._workload.data.transfer(batch, CPU))
+            if not parts:
+                continue
+            if parts[-1].is_floating_point() and parts[-1].ndim:
+                count += len(parts[-1])
+            else:
+                count += parts[-1].numel()
+        return max(count, 1)
 
     def batch_count(self, split: Split) -> int:
         """Count the batches that a score is made from, under the Trainer's limit."""
@@ -117,7 +141,7 @@ class Scorer:
     def folds(self, split: Split) -> Iterator[list[Any]]:
         """Divide the scored batches into a few parts of about equal length."""
         count = self.batch_count(split)
-        parts = min(_FOLDS, count)
+        parts = min(FOLDS, count)
         batches = self._scored_batches(split)
         for part in range(parts):
             length = (part + 1) * count // parts - part * count // parts
@@ -136,6 +160,18 @@ class Scorer:
             )
             scores.append(math.nan if score is None else score)
         return scores
+
+    def _collect_answers(self, model: nn.Module, split: Split, device: torch.device) -> Answers:
+        """Call the model on each scored batch, outside Lightning."""
+        answers = Answers()
+        model.to(device).eval()
+        batches = track(self._scored_batches(split), "Comparing", self.batch_count(split))
+        with torch.no_grad():
+            for batch in batches:
+                inputs = self._workload.samples.inputs(batch, device)
+                answers.add(call(model, inputs), self.objective, real_positions(inputs))
+        model.cpu()
+        return answers
 
     def _batches(self, split: Split) -> Batches | None:
         batches: Batches | None = getattr(self._workload.data.loaders, split)

@@ -12,7 +12,7 @@ from torch import nn
 
 from runner.data.batches import Batches, FirstBatches
 from runner.errors import UserError, suggest
-from runner.training.supervised import BUILT_IN_SCORES, Supervised
+from runner.training.supervised import NetworkSteps, Supervised
 from runner.workload.lightning.hooks import connect_datamodule, in_trainer
 from runner.workload.lightning.quiet import probe_trainer
 from runner.workload.lightning.transfer import lent_transfer_hooks
@@ -65,6 +65,8 @@ def as_lightning(model: nn.Module, workload: Workload) -> LightningModule:
     """Wrap a plain module in our own steps. A LightningModule stays as it is."""
     if isinstance(model, LightningModule):
         return model
+    if not workload.task.learns_from_labels:
+        return NetworkSteps(model, workload)
     return Supervised(model, workload)
 
 
@@ -107,7 +109,10 @@ def find_score(model: nn.Module, workload: Workload) -> Score:
         raise UserError(
             f'objective.score: "{objective.score}" is not logged.{suggest(name, loop_by_name)}'
         )
-    mode = objective.mode or _direction(name, module)
+    mode = objective.mode
+    if mode is None and isinstance(module, Supervised) and module.computes(name):
+        mode = workload.task.objective.mode
+    mode = mode or _direction(name, module)
     monitors = tuple(keys_by_loop.get("validate", ()))
     return Score(name, mode, loop_by_name[name], monitors)
 
@@ -139,8 +144,8 @@ def _choose_name(module: LightningModule, workload: Workload, logged: list[str])
     if isinstance(module, Supervised):
         if objective.metrics:
             return next(iter(objective.metrics))
-        built_in = BUILT_IN_SCORES[workload.data.info.kind]
-        if built_in in logged:
+        built_in = workload.task.objective.metric
+        if built_in is not None and built_in in logged:
             return built_in
         return "loss"
 

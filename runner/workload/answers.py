@@ -1,14 +1,17 @@
-"""Keep a model's answers on a split in little memory, and compare those of two models."""
+"""Keep a model's answers on a split, and say how sure a comparison of two models is."""
 
 import math
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
-from runner.workload.logits import OutputFormat, as_logits, by_channel, one_per_class
+from runner.compression.tensor.calls import Inputs, tensors
+from runner.workload.objective import Agreement, Kept, Objective
 
-# Outputs that are not classes are kept whole, but only for the first batches: 128 MB of them.
+# Answers are kept up to this many numbers, 128 MB of them. Agreement is then of the first batches.
 _MOST_VALUES = 2**25
 
 
@@ -18,83 +21,66 @@ class Answers:
 
     Attributes:
         samples: how many samples it has answered.
-        outputs: for each batch, the top classes [positions], or the values [positions, channels].
-        terms: the score in parts that add up, as rows of (sum, count): one for each sample, or
-            for each fold of the split.
+        kept: what the objective keeps of each batch.
+        terms: the score in parts that add up: a row for each sample, or for each fold.
     """
 
     samples: int = 0
-    outputs: list[Tensor] = attrs.field(factory=list)
+    kept: list[Kept] = attrs.field(factory=list)
     terms: list[Tensor] = attrs.field(factory=list)
+    kept_values: int = 0
 
-    def add(self, outputs: Tensor, form: OutputFormat, counted: Tensor | None = None) -> None:
-        """Keep one batch's main output. `counted` is false at positions that have no target."""
-        outputs = torch.atleast_1d(outputs.detach())
-        self.samples += len(outputs)
-        if form.kind == "values":
-            if sum(kept.numel() for kept in self.outputs) < _MOST_VALUES:
-                self.outputs.append(by_channel(outputs, form.axis).float().cpu().clone())
-            return
-
-        scores = by_channel(outputs, form.axis)
-        if form.kind == "probabilities":
-            scores = as_logits(scores)
-        top = one_per_class(scores).argmax(dim=1)
-        if counted is not None and counted.numel() == top.numel():
-            top = top[counted.flatten()]
-        self.outputs.append(top.int().cpu())
-
-    @property
-    def has_classes(self) -> bool:
-        return not any(kept.is_floating_point() for kept in self.outputs)
+    def add(self, outputs: Any, objective: Objective, counted: Tensor | None) -> None:
+        """Keep one batch's outputs. `counted` is false at padding."""
+        kept = objective.keep(outputs, counted)
+        self.samples += len(kept[0])
+        if self.kept_values < _MOST_VALUES:
+            self.kept.append(kept)
+            self.kept_values += sum(part.numel() for part in kept)
 
 
-def agreement(answers: Answers, reference: Answers) -> float | None:
-    """Return the share of equal top classes, or 1 minus the worst channel's relative error.
+def real_positions(inputs: Inputs) -> Tensor | None:
+    """Return the mask that is false at the padding of a batch's outputs, if it has one."""
+    if isinstance(inputs, Mapping):
+        for key in ("decoder_attention_mask", "attention_mask"):
+            if isinstance(inputs.get(key), Tensor):
+                return tensors(inputs[key])[0].bool()
+    return None
 
-    It is None if the two did not answer the same batches.
-    """
-    shapes = [kept.shape for kept in reference.outputs]
-    if not shapes or shapes != [kept.shape for kept in answers.outputs]:
+
+def compare(answers: Answers, reference: Answers, objective: Objective) -> Agreement | None:
+    """Return the agreement of two models; None if they did not answer the same batches."""
+    if not reference.kept or answers.samples != reference.samples:
         return None
-    if reference.has_classes:
-        return float((torch.cat(answers.outputs) == torch.cat(reference.outputs)).double().mean())
-
-    actual = _joined(answers.outputs)
-    expected = _joined(reference.outputs)
-    # Equal infinities, as at masked positions, are no error.
-    errors = torch.where(actual == expected, 0.0, actual - expected).norm(dim=0)
-    sizes = expected.nan_to_num(0, 0, 0).norm(dim=0)
-    # A channel that is always zero has no size to be relative to.
-    floor = max(1e-3 * float(sizes.max()), 1e-30)
-    worst = float((errors / sizes.clamp(min=floor)).max())
-    if not worst < 1:
-        return 0.0
-    return 1 - worst
+    batches = min(len(answers.kept), len(reference.kept))
+    try:
+        return objective.agreement(answers.kept[:batches], reference.kept[:batches])
+    except RuntimeError:  # Their outputs have other shapes.
+        return None
 
 
-def least_disagreement(answers: Answers, reference: Answers) -> float:
+def least_disagreement(agreement: Agreement) -> float:
     """Return how much two models surely disagree, given how few answers may have been compared.
 
-    For classes this is the lower end of Wilson's 95% interval.
+    For a share this is the lower end of Wilson's 95% interval.
     """
-    agreed = agreement(answers, reference)
-    if agreed is None:
-        return 1.0
-    share = 1 - agreed
-    if not reference.has_classes:
+    share = 1 - agreement.mean
+    count = float(agreement.terms[:, 1].sum())
+    if not agreement.is_share or count == 0:
         return share
-    count = sum(len(kept) for kept in reference.outputs)
     z = 1.96
     centre = share + z**2 / (2 * count)
     margin = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2))
     return max((centre - margin) / (1 + z**2 / count), 0.0)
 
 
-def paired_error(answers: Answers, reference: Answers) -> float | None:
-    """Return the standard error of the difference between the means of two models' `terms`.
+def paired_error(
+    answers: Answers, reference: Answers, score: Callable[[Tensor], Tensor]
+) -> float | None:
+    """Return the standard error of the difference between two models' scores.
 
-    The positions of one sample are not independent, so each row counts as one observation.
+    It is the jackknife's: each row of terms is left out in turn, on both sides. The positions of
+    one sample are not independent, so a row counts as one observation.
     """
     if not answers.terms or not reference.terms:
         return None
@@ -102,19 +88,12 @@ def paired_error(answers: Answers, reference: Answers) -> float | None:
     theirs = torch.cat(reference.terms).double()
     if ours.shape != theirs.shape:
         return None
-    differences = ours[:, 0] - theirs[:, 0]
-    usable = differences.isfinite() & (theirs[:, 1] > 0)
-    differences = differences[usable]
-    counts = theirs[usable, 1]
-    rows = len(differences)
+    usable = (ours - theirs).isfinite().all(dim=1)
+    ours = ours[usable]
+    theirs = theirs[usable]
+    rows = len(ours)
     if rows < 2:
         return None
-    residuals = differences - counts * differences.sum() / counts.sum()
-    return math.sqrt(rows / (rows - 1) * float(residuals.square().sum())) / float(counts.sum())
-
-
-def _joined(batches: list[Tensor]) -> Tensor:
-    """Join batches as [positions, channels]. An axis that varies in size holds no channels."""
-    if len({batch.shape[1] for batch in batches}) > 1:
-        batches = [batch.reshape(-1, 1) for batch in batches]
-    return torch.cat(batches)
+    differences = score(ours.sum(dim=0) - ours) - score(theirs.sum(dim=0) - theirs)
+    error = math.sqrt((rows - 1) * float(differences.var(correction=0)))
+    return error if math.isfinite(error) else None

@@ -1,7 +1,7 @@
 """Split a batch into the model's inputs and its targets."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from runner.compression.tensor.calls import CPU, Inputs
 from runner.errors import UserError, suggest
+from runner.workload.model_task import model_task
 
 if TYPE_CHECKING:
     from runner.workload.lightning.forward_discovery import ForwardRoute
@@ -26,12 +27,17 @@ class BatchLayout:
     def __init__(self, target_key: str | None) -> None:
         self._target_key = target_key
         self._forward_parameters: Mapping[str, inspect.Parameter] = {}
+        self._complete_inputs: Callable[[Inputs], Inputs] | None = None
         self.route: ForwardRoute | None = None
         self._probe: Any
 
     def learn_forward(self, model: nn.Module) -> None:
         """Note the arguments of `forward`, to match them with the keys of a dict batch."""
         self._forward_parameters = inspect.signature(model.forward).parameters
+        task = model_task(model)
+        # The first model's function stays, with all that it has remembered.
+        if task is not None and self._complete_inputs is None:
+            self._complete_inputs = task.complete_inputs
 
     def learn_route(self, probe: nn.Module, batch: Any) -> None:
         """Watch a LightningModule's step. That may leave traces in `probe`, so set it aside."""
@@ -61,37 +67,43 @@ class BatchLayout:
         return self.route.inputs(self._probe, batch, self._own_inputs)
 
     def split(self, batch: Any) -> tuple[Inputs, Any]:
-        """Return the inputs as the batch holds them, and the targets."""
+        """Return the inputs as the batch holds them, and the targets; None if it has none."""
+        inputs, targets = self._split_as_given(batch)
+        if self._complete_inputs is not None:
+            inputs = self._complete_inputs(inputs)
+        return inputs, targets
+
+    def _split_as_given(self, batch: Any) -> tuple[Inputs, Any]:
+        if isinstance(batch, Tensor):
+            return batch, None
         if isinstance(batch, Mapping):
             key = self._find_target_key(batch)
             inputs = {name: value for name, value in batch.items() if name != key}
-            return self._matched_to_forward(inputs), batch[key]
-        if not isinstance(batch, list | tuple) or len(batch) < 2:
+            return self._matched_to_forward(inputs), batch.get(key)
+        if not isinstance(batch, list | tuple) or not batch:
             raise UserError(
-                "data: a batch must be (inputs, targets), (input, input, ..., targets) or a dict. "
-                "For anything else, write the steps in a LightningModule."
+                "data: a batch must be a tensor, (inputs, targets), (input, input, ..., targets) "
+                "or a dict. For anything else, write the steps in a LightningModule."
             )
-        *arguments, targets = batch
-        if len(arguments) > 1:
-            return tuple(arguments), targets
-        if isinstance(arguments[0], Mapping):
-            return self._matched_to_forward(arguments[0]), targets
-        return arguments[0], targets
+        if len(batch) > 2:
+            return tuple(batch[:-1]), batch[-1]
+        targets = batch[1] if len(batch) == 2 else None
+        if isinstance(batch[0], Mapping):
+            return self._matched_to_forward(batch[0]), targets
+        return batch[0], targets
+
+    def _find_target_key(self, batch: Mapping[str, Any]) -> str | None:
+        if not self._target_key:
+            return next((key for key in _USUAL_TARGET_KEYS if key in batch), None)
+        if self._target_key not in batch:
+            raise UserError(
+                "objective.target: name the key of a batch that holds its targets."
+                f"{suggest(self._target_key, batch)}"
+            )
+        return self._target_key
 
     def _own_inputs(self, batch: Any) -> Inputs:
         return self.split(batch)[0]
-
-    def _find_target_key(self, batch: Mapping[str, Any]) -> str:
-        candidates: tuple[str, ...] = _USUAL_TARGET_KEYS
-        if self._target_key:
-            candidates = (self._target_key,)
-        for key in candidates:
-            if key in batch:
-                return key
-        raise UserError(
-            "objective.target: name the key of a batch that holds its targets."
-            f"{suggest(self._target_key or '', batch)}"
-        )
 
     def _matched_to_forward(self, inputs: Mapping[str, Any]) -> Inputs:
         """Pass by name what `forward` names, and with `**kwargs` every other tensor too."""

@@ -112,6 +112,11 @@ class ModelFactory:
         node = {**self._settings.model, **overrides}
         unset = [key for key in _SIZED_BY_DATA if key in node and node[key] is None]
         sizes = {key: getattr(self._data.info, key) for key in unset}
+        if sizes.get("num_outputs") == 0 and self._data.info.kind == "unlabelled":
+            raise UserError(
+                "model.num_outputs: the data has no labels to count the outputs from. Set it to "
+                "the number that the model's weights have."
+            )
         # Before the seed is set, because loading a data module draws random numbers.
         datamodule = self._data.datamodule
 

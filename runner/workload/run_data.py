@@ -151,9 +151,11 @@ class RunData:
 
     def _info_from_batches(self) -> DataInfo:
         inputs, targets = self._layout.split(self.first_batch)
-        if not tensors(inputs) or not tensors(targets):
-            raise UserError("data: the inputs and the targets of a batch must hold tensors.")
+        if not tensors(inputs):
+            raise UserError("data: the inputs of a batch must hold tensors.")
         shape = tuple(tensors(inputs)[0].shape[1:])
+        if not tensors(targets):
+            return DataInfo(kind="unlabelled", input_shape=shape, num_outputs=0)
         targets = tensors(targets)[0]
         if targets.is_floating_point():
             return DataInfo(kind="regression", input_shape=shape, num_outputs=targets[0].numel())

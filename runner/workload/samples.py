@@ -7,7 +7,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from runner.compression.tensor.calls import CPU, Inputs, call, main_output, map_tensors, tensors
+from runner.compression.tensor.calls import CPU, Inputs, call, map_tensors, tensors
 from runner.data.batches import FirstBatches
 from runner.errors import UserError
 from runner.workload.batch_layout import BatchLayout
@@ -45,12 +45,12 @@ class Samples:
         example: Inputs = map_tensors(resized, self._layout.inputs(self._data.first_batch))
         return example
 
-    def try_model(self, model: nn.Module) -> Tensor:
-        """Put the model in eval mode and return its answer to two samples, or say why it fails."""
+    def try_model(self, model: nn.Module) -> Any:
+        """Put the model in eval mode and return its outputs for two samples, or say why not."""
         example = self.example(2)
         try:
             with torch.no_grad():
-                return main_output(call(model.eval(), example))
+                return call(model.eval(), example)
         except UserError:
             raise
         except Exception as error:

@@ -3,15 +3,13 @@
 from typing import Self
 
 import attrs
-from torch import nn
 
-from runner.compression.tensor.calls import tensors
 from runner.config.settings import ObjectiveSettings, Settings
 from runner.workload.batch_layout import BatchLayout
-from runner.workload.logits import OutputFormat, class_axis
 from runner.workload.models import ModelFactory
 from runner.workload.run_data import RunData
 from runner.workload.samples import Samples
+from runner.workload.task import Task
 
 
 @attrs.frozen
@@ -22,6 +20,7 @@ class Workload:
     data: RunData
     samples: Samples
     models: ModelFactory
+    task: Task
     objective: ObjectiveSettings
 
     @classmethod
@@ -29,17 +28,10 @@ class Workload:
         layout = BatchLayout(settings.objective.target)
         data = RunData(settings, layout)
         samples = Samples(data, layout, settings.calibration.batches)
-        return cls(layout, data, samples, ModelFactory(settings, data, layout), settings.objective)
+        models = ModelFactory(settings, data, layout)
+        task = Task(settings.objective, data, layout, samples, models)
+        return cls(layout, data, samples, models, task, settings.objective)
 
     def with_weights_of(self, settings: Settings) -> Self:
         """Follow a change of `weights`, without loading the data again."""
         return attrs.evolve(self, models=ModelFactory(settings, self.data, self.layout))
-
-    def output_format(self, model: nn.Module) -> OutputFormat:
-        """Find what the model's main output holds. This puts the model in eval mode."""
-        outputs = self.samples.try_model(model)
-        info = self.data.info_if_known
-        if info is None or info.kind == "regression":
-            return OutputFormat("values", class_axis(outputs))
-        targets = tensors(self.layout.split(self.data.first_batch)[1])[0]
-        return OutputFormat(self.objective.outputs, class_axis(outputs, targets.shape[1:]))

@@ -264,3 +264,32 @@ class Tags(L.LightningDataModule):
         return DataLoader(samples, 16)
 
     val_dataloader = test_dataloader = train_dataloader
+
+
+class Unlabelled(L.LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(points(256, 0)[0], 16, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(points(120, 1)[0], 16)
+
+    def test_dataloader(self):
+        return DataLoader(points(101, 2)[0], 16)
+
+
+def counted_network():
+    with open("builds.txt", "a") as file:  # noqa: PTH123
+        file.write("built\n")
+    return network()
+
+
+class Masks(L.LightningDataModule):
+    def train_dataloader(self):
+        x = torch.randn(64, 3, 6, 6, generator=torch.Generator().manual_seed(0))
+        return DataLoader([(image, image.argmax(0)) for image in x], 16)
+
+    val_dataloader = test_dataloader = train_dataloader
+
+
+def per_pixel():
+    return nn.Conv2d(3, 3, 1)

@@ -1,7 +1,9 @@
 """Make the result: scores from the reloaded files, sizes from disk, and speed from a race."""
 
+import copy
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import attrs
@@ -35,6 +37,7 @@ from runner.runs.result import (
 )
 from runner.training.scorer import Scorer
 from runner.workload.origin import original_bytes
+from runner.workload.workload import Workload
 
 log = logging.getLogger(__name__)
 
@@ -61,19 +64,20 @@ def measure(
 
     # 1. Score the float model and the packed file.
     log.info("Scoring the float model and the packed file")
-    form = workload.output_format(float_model)
-    scores = Scores.take(run, output_root, checkpoint, (float_model, packed_model), scorer, form)
+    scorer.compare_with(lambda: float_model)
+    scores = Scores.take(run, output_root, checkpoint, (float_model, packed_model), scorer)
 
     # 2. Time every way to run the compressed model.
     log.info("Timing each file against the float model")
     reference = backends.in_torch(packed_model, RuntimeMode.DEFAULT)
     converted = reference
     if backends.mode not in (RuntimeMode.RAW, RuntimeMode.DEFAULT):
-        converted = backends.in_torch(SavedModels(run, workload).packed(), backends.mode)
+        converted = backends.in_torch(_second_packed(run, packed_model, workload), backends.mode)
     exported = [file.backend for file in exports.values() if isinstance(file, ExportedFile)]
     contestants = {backend.name: backend for backend in (reference, converted, *exported)}
     raced = race(float_model, list(contestants.values()), exporters, backends, output_root)
     run_notes += raced.notes
+    run_notes += notes.about_the_test_split(workload, scores.float_test.answers.samples)
 
     # 3. The packed file runs on kernels if they are faster, and give its answers.
     packed_backend = reference
@@ -104,6 +108,7 @@ def measure(
     result = Result(
         metric=scorer.score.name,
         mode=scorer.score.mode,
+        objective=workload.task.kind,
         test_samples=scores.float_test.answers.samples,
         baseline=ModelFigures(
             score=scores.float_test.score,
@@ -131,6 +136,14 @@ def measure(
         benchmark=_timing(backends, raced),
     )
     return attrs.evolve(result, notes=[*notes.about_the_figures(result), *run_notes])
+
+
+def _second_packed(run: RunDirectory, packed_model: nn.Module, workload: Workload) -> nn.Module:
+    """Copy the packed model. A LightningModule may hold what can't be copied, so load that anew."""
+    if workload.layout.route is None:
+        with suppress(Exception):
+            return copy.deepcopy(packed_model)
+    return SavedModels(run, workload).packed()
 
 
 def _file_figures(path: Path, backend: str, quality: Quality, raced: RaceResult) -> FileFigures:

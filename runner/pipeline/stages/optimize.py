@@ -8,6 +8,7 @@ from torch import nn
 from runner.compression.lifecycle import compress, finalize
 from runner.compression.recipe.config import OptimizationConfig
 from runner.compression.runtime.modes import RuntimeMode, change_mode
+from runner.compression.tensor.calls import tensors
 from runner.data.batches import seed_everything
 from runner.exporting.check import output_error
 from runner.pipeline.saved_models import SavedModels, save_packed
@@ -33,17 +34,22 @@ def optimize(
     recipe: OptimizationConfig,
     search: RecipeSearch | None,
     fitter: Fitter,
-) -> Outcome:
-    """Write model.safetensors, unless it is there already. `baseline` holds the float model."""
+) -> tuple[nn.Module, Outcome]:
+    """Write model.safetensors unless it is there already, and return the model loaded from it.
+
+    `baseline` holds the float model.
+    """
+    saved_models = SavedModels(run, fitter.workload)
     if run.packed_is_whole() and (search is None or search.is_recorded()):
-        return "reused"
+        return saved_models.packed(), "reused"
     run.update(packed_notes=[])
     if search is None:
-        outcome = _pack(run, baseline, recipe, fitter)
+        model, outcome = _pack(run, baseline, recipe, fitter)
     else:
         outcome = _search_and_pack(run, baseline, search, fitter)
+        model = saved_models.packed()
     run.update(packed=digests.of_file(run.packed))
-    return outcome
+    return model, outcome
 
 
 def _search_and_pack(
@@ -55,8 +61,7 @@ def _search_and_pack(
         if finetune.epochs or finetune.from_start:
             recipe = OptimizationConfig.from_dict(found.recipe.as_dict())
             recipe.finetune = finetune
-            _pack(run, baseline, recipe, fitter)
-            finetuned = SavedModels(run, fitter.workload).packed()
+            finetuned, _ = _pack(run, baseline, recipe, fitter)
             if search.accepts(finetuned, run.packed.stat().st_size):
                 search.write_recipe(recipe)
                 return outcome
@@ -67,7 +72,8 @@ def _search_and_pack(
 
 def _pack(
     run: RunDirectory, baseline: CheckpointInfo | None, recipe: OptimizationConfig, fitter: Fitter
-) -> Outcome:
+) -> tuple[nn.Module, Outcome]:
+    """Compress and save the model, and check that the file gives it back."""
     workload = fitter.workload
     outcome: Outcome = "ran"
     if recipe.finetune.epochs or recipe.finetune.from_start:
@@ -82,8 +88,8 @@ def _pack(
 
     saved_outputs = _repeatable_outputs(model, workload)
     del model
-    reloaded_outputs = _repeatable_outputs(SavedModels(run, workload).packed(), workload)
-    gap = output_error([reloaded_outputs], [saved_outputs])
+    reloaded = SavedModels(run, workload).packed()
+    gap = output_error(_repeatable_outputs(reloaded, workload), saved_outputs)
     if gap > _SAME_OUTPUTS:
         note = (
             f"Loaded from {run.packed.name}, the model's outputs differ by {gap:.1%} from those "
@@ -91,12 +97,12 @@ def _pack(
             "state_dict lacks: register that as a buffer."
         )
         run.update(packed_notes=[note])
-    return outcome
+    return reloaded, outcome
 
 
-def _repeatable_outputs(model: nn.Module, workload: Workload) -> torch.Tensor:
+def _repeatable_outputs(model: nn.Module, workload: Workload) -> list[torch.Tensor]:
     seed_everything(0)  # A model that samples must draw the same numbers each time.
-    return workload.samples.try_model(model)
+    return tensors(workload.samples.try_model(model))
 
 
 def _finetune(

@@ -2,6 +2,7 @@
 
 import csv
 import logging
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.compression.tensor.calls import tensors
+from runner.compression.tensor.calls import Inputs, call
 from runner.config.settings import Settings
 from runner.console.text import escape_csv_cell
 from runner.data import batches
 from runner.data.batches import Batches
-from runner.data.source import DataInfo
 from runner.errors import UserError
 from runner.system.atomic import atomic_path
 from runner.training.supervised import Predictor
 from runner.training.trainers import Trainers
 from runner.workload.lightning.transfer import lent_transfer_hooks
-from runner.workload.logits import as_logits, class_axis, one_per_class, warn_of_probabilities
+from runner.workload.logits import warn_of_probabilities
+from runner.workload.model_task import model_task
+from runner.workload.objective import IGNORED
 from runner.workload.run_data import RunData
 from runner.workload.workload import Workload
 
@@ -49,35 +51,40 @@ def predict(
 ) -> Tensor:
     """Write the answers, and return the model's outputs; for a language model, its next tokens."""
     workload.layout.require_forward("predicting")
-    info = workload.data.info_if_known
     names = None
     if new_inputs is None:
         loader = workload.data.loaders.test
     else:
         loader, names = _read_new_inputs(new_inputs, workload.data)
+    task = workload.task
+    declared = model_task(model)
+    own_columns: dict[str, list[Any]] = defaultdict(list)
 
-    gives_tokens = info is not None and info.kind == "language_model"
-    predictor = Predictor(model, workload.layout, tokens=gives_tokens)
+    def answer(inputs: Inputs) -> Tensor:
+        outputs = call(model, inputs)
+        task.learn(model, outputs)
+        if declared is not None and declared.answers is not None:
+            for name, values in declared.answers(model, inputs).items():
+                own_columns[name] += values
+        prediction = task.objective.prediction(outputs).cpu()
+        return prediction.float() if prediction.dtype == torch.bfloat16 else prediction
+
+    predictor = Predictor(model, workload, answer)
     trainer = trainers.for_scoring()
     datamodule = workload.data.datamodule
     if datamodule is not None:
         datamodule.trainer = trainer
     with lent_transfer_hooks(predictor, datamodule, model):
         parts: Any = trainer.predict(predictor, loader)
-    outputs = torch.cat(parts)
+    predictions = _join(parts)
 
-    columns: Columns = {"input": np.array(names or range(len(outputs)))}
-    if info is not None and info.kind == "classification":
-        logits = outputs
-        if workload.objective.outputs == "probabilities":
-            logits = as_logits(outputs)
-        else:
-            warn_of_probabilities(outputs)
-        logits = one_per_class(logits)
-        columns |= _classes(logits, _class_axis(logits, workload, info), info)
-    _write(output, columns, outputs)
-    log.info("Wrote %d predictions to %s", len(outputs), output)
-    return outputs
+    if task.objective.form.kind == "logits":
+        warn_of_probabilities(predictions)
+    columns = {name: np.array(values) for name, values in own_columns.items()}
+    inputs = np.array(names or range(len(predictions)))
+    _write(output, inputs, columns or task.objective.columns(predictions), predictions)
+    log.info("Wrote %d predictions to %s", len(predictions), output)
+    return predictions
 
 
 def _read_new_inputs(path: str, data: RunData) -> tuple[Batches, list[str]]:
@@ -93,36 +100,27 @@ def _read_new_inputs(path: str, data: RunData) -> tuple[Batches, list[str]]:
     return loader, new.names
 
 
-def _class_axis(logits: Tensor, workload: Workload, info: DataInfo) -> int:
-    """A data source knows the number of classes. A data module's targets show their axis."""
-    if workload.data.source is None:
-        targets = tensors(workload.layout.split(workload.data.first_batch)[1])[0]
-        return class_axis(logits, targets.shape[1:])
-    fitting = [axis for axis in (-1, 1) if logits.shape[axis] == info.num_outputs]
-    if len(fitting) == 1:
-        return fitting[0]
-    return class_axis(logits)
+def _join(batches: list[Tensor]) -> Tensor:
+    """Join batches whose other axes may differ in size. Short ones are filled with NaN or -100."""
+    sizes = [max(axis) for axis in zip(*(batch.shape[1:] for batch in batches), strict=True)]
+    padded = []
+    for batch in batches:
+        if list(batch.shape[1:]) != sizes:
+            filler = torch.nan if batch.is_floating_point() else IGNORED
+            whole = batch.new_full((len(batch), *sizes), filler)
+            whole[tuple(map(slice, batch.shape))] = batch
+            batch = whole
+        padded.append(batch)
+    return torch.cat(padded)
 
 
-def _classes(logits: Tensor, axis: int, info: DataInfo) -> Columns:
-    confidence, index = logits.float().softmax(axis).max(axis)
-    labels = index.numpy()
-    if info.class_names:
-        # A model may have more outputs than the data has names.
-        unnamed = range(len(info.class_names), int(index.max()) + 1)
-        labels = np.array([*info.class_names, *map(str, unnamed)])[labels]
-    return {"label": labels, "confidence": confidence.numpy()}
-
-
-def _write(path: Path, columns: Columns, outputs: Tensor) -> None:
+def _write(path: Path, inputs: Any, columns: Columns, predictions: Tensor) -> None:
     with atomic_path(path) as partial:
         if path.suffix.lower() == ".npz":
             with partial.open("wb") as file:
-                np.savez(file, **columns, outputs=outputs.numpy())
-        elif "label" in columns:
-            _write_csv(partial, columns)
+                np.savez(file, input=inputs, **columns, outputs=predictions.numpy())
         else:
-            _write_csv(partial, {**columns, "output": outputs.numpy()})
+            _write_csv(partial, {"input": inputs, **(columns or {"output": predictions.numpy()})})
 
 
 def _write_csv(path: Path, columns: Columns) -> None:

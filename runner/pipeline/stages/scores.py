@@ -12,8 +12,7 @@ from runner.runs.baselines import shared_scores
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.runs.directory import RunDirectory
 from runner.training.scorer import Evaluation, Scorer
-from runner.workload.answers import Answers, agreement, least_disagreement
-from runner.workload.logits import OutputFormat
+from runner.workload.answers import Answers, compare, least_disagreement
 
 
 @attrs.frozen(kw_only=True)
@@ -23,6 +22,7 @@ class Quality:
     score: float | None = None
     drop_error: float | None = None
     agreement: float | None = None
+    worst_agreement: float | None = None
     rejected: str | None = None
 
 
@@ -31,7 +31,6 @@ class Scores:
     """The float model and the reloaded packed file, on the test and the validation split."""
 
     scorer: Scorer
-    form: OutputFormat
     float_test: Evaluation
     float_val: float | None
     packed_test: Evaluation
@@ -45,22 +44,23 @@ class Scores:
         checkpoint: CheckpointInfo | None,
         models: tuple[nn.Module, nn.Module],
         scorer: Scorer,
-        form: OutputFormat,
     ) -> Self:
         """Score both `models`: the float one, unless another run has done so, and the packed."""
         float_model, packed_model = models
+        scorer.remember_float(float_model)
 
         def score_float() -> dict[str, Any]:
-            test = _evaluate(float_model, scorer, form)
+            test = _evaluate(float_model, scorer)
             return {**attrs.asdict(test), "val_score": scorer.validation_score(float_model)}
 
         known = shared_scores(run, output_root, checkpoint, score_float)
         return cls(
             scorer=scorer,
-            form=form,
-            float_test=Evaluation(known["score"], Answers(**known["answers"])),
+            float_test=Evaluation(
+                known["score"], Answers(**known["answers"]), known["has_objectives_terms"]
+            ),
             float_val=known["val_score"],
-            packed_test=_evaluate(packed_model, scorer, form),
+            packed_test=_evaluate(packed_model, scorer),
             packed_val=scorer.validation_score(packed_model),
         )
 
@@ -71,7 +71,7 @@ class Scores:
         """Score a backend of the packed model, and say if it can't stand for that model."""
         try:
             with backend.as_module() as module:
-                evaluation = self.scorer.evaluate(module, self.form, on_cpu=not backend.on_gpu)
+                evaluation = self.scorer.evaluate(module, on_cpu=not backend.on_gpu)
         except NotScorableError:
             return Quality(
                 rejected="the module's steps do not go through its forward, so it can't be scored"
@@ -80,11 +80,13 @@ class Scores:
         return attrs.evolve(self._against_float(evaluation), rejected=rejected)
 
     def _against_float(self, evaluation: Evaluation) -> Quality:
-        return Quality(
-            score=evaluation.score,
-            drop_error=self.scorer.drop_error(evaluation, self.float_test),
-            agreement=agreement(evaluation.answers, self.float_test.answers),
+        quality = Quality(
+            score=evaluation.score, drop_error=self.scorer.drop_error(evaluation, self.float_test)
         )
+        agreement = compare(evaluation.answers, self.float_test.answers, self.scorer.objective)
+        if agreement is None:
+            return quality
+        return attrs.evolve(quality, agreement=agreement.mean, worst_agreement=agreement.worst)
 
     def _rejection(self, evaluation: Evaluation, tolerance: float) -> str | None:
         """Reject a backend that scores worse, unless a few changed answers can explain that."""
@@ -100,17 +102,19 @@ class Scores:
             return None
         if evaluation.score is None or math.isinf(drop):
             return f"it gives no finite {score.name}"
-        if least_disagreement(evaluation.answers, packed.answers) <= tolerance:
+        agreement = compare(evaluation.answers, packed.answers, self.scorer.objective)
+        if agreement is None:
+            return "its outputs have other shapes than the packed file's"
+        if least_disagreement(agreement) <= tolerance:
             return None
-        agreed = agreement(evaluation.answers, packed.answers) or 0.0
         return (
             f"it scores {evaluation.score:.4g} against the packed file's {packed.score:.4g}, and "
-            f"their agreement is {agreed:.3f} on {packed.answers.samples:,} samples"
+            f"their agreement is {agreement.mean:.3f} on {packed.answers.samples:,} samples"
         )
 
 
-def _evaluate(model: nn.Module, scorer: Scorer, form: OutputFormat) -> Evaluation:
-    evaluation = scorer.evaluate(model, form)
+def _evaluate(model: nn.Module, scorer: Scorer) -> Evaluation:
+    evaluation = scorer.evaluate(model)
     if evaluation.score is None or math.isnan(evaluation.score):
         what = "no" if evaluation.score is None else "a NaN"
         raise ArithmeticError(

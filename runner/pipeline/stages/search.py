@@ -139,6 +139,7 @@ class RecipeSearch:
         del model
 
         # 2. Turn the budget into numbers.
+        self.scorer.compare_with(partial(self.workload.models.load, baseline))
         trials = Trials(self.workload, self.scorer, baseline, cache, scratch)
         float_score = trials.float_score()
         if not math.isfinite(float_score):
@@ -210,7 +211,7 @@ class RecipeSearch:
             train=train,
             calibration=calibration,
             inputs=partial(workload.samples.inputs, device=device),
-            outputs=workload.output_format(model),
+            outputs=workload.task.objective.form,
         )
         options = sensitivity.measure(model.to(device), units, self.config.rules, data, cache)
         if self.config.minimize == "latency":

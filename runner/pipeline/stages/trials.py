@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -11,7 +12,6 @@ from torch import nn
 from runner.compression.format.file import load
 from runner.compression.lifecycle import compress
 from runner.compression.recipe.config import OptimizationConfig
-from runner.compression.tensor.calls import CPU, tensors
 from runner.pipeline.saved_models import save_packed
 from runner.runs import digests
 from runner.runs.checkpoints.decision import CheckpointInfo
@@ -35,7 +35,7 @@ class Trials:
 
     def float_score(self) -> float:
         return float(
-            self._cache.get_or_measure("float score", lambda: self._score(self._float_model()))
+            self._cache.get_or_measure("float score", lambda: self._score(self._reference()))
         )
 
     def check(self, recipe: OptimizationConfig) -> tuple[int, float]:
@@ -67,7 +67,7 @@ class Trials:
         def reloaded() -> nn.Module:
             return load(self.file(recipe), self._workload.models.new_model())
 
-        before = self._fold_scores("float", self._float_model)
+        before = self._fold_scores("float", self._reference)
         after = self._fold_scores(recipe.as_dict(), reloaded)
         changes = [new - old for new, old in zip(after, before, strict=True)]
         changes = list(filter(math.isfinite, changes))
@@ -76,11 +76,21 @@ class Trials:
         error = statistics.stdev(changes) / math.sqrt(len(changes))
         if self._scorer.score.mode == "max" and all(0 <= score <= 1 for score in before):
             # The rule of three: no change in n samples still allows a share of 3 / n.
-            error = max(error, 1.5 / self._cache.get_or_measure("samples", self._count_labels))
+            error = max(
+                error,
+                1.5
+                / self._cache.get_or_measure("samples", partial(self._scorer.count_targets, "val")),
+            )
         return error
 
     def _float_model(self) -> nn.Module:
         return self._workload.models.load(self._baseline).eval()
+
+    def _reference(self) -> nn.Module:
+        """Load a float model that stays as it is, and is known to the scorer as such."""
+        model = self._float_model()
+        self._scorer.remember_float(model)
+        return model
 
     def _path(self, recipe: OptimizationConfig) -> Path:
         return self._folder / f"{digests.of_value(recipe.as_dict())[:16]}.safetensors"
@@ -94,19 +104,6 @@ class Trials:
 
     def _score(self, model: nn.Module) -> float:
         return self._scorer.metrics(model, "val").get("score", math.nan)
-
-    def _count_labels(self) -> int:
-        """Count samples; or class labels, where each sample has several, as in segmentation."""
-        count = 0
-        for fold in self._scorer.folds("val"):
-            batches = (self._workload.data.transfer(batch, CPU) for batch in fold)
-            for parts in filter(None, map(tensors, batches)):
-                targets = parts[-1]
-                if targets.is_floating_point() and targets.ndim:
-                    count += len(targets)
-                else:
-                    count += targets.numel()
-        return max(count, 1)
 
     def _fold_scores(self, key: object, make_model: Callable[[], nn.Module]) -> list[float]:
         def measure() -> list[float]:

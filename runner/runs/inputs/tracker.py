@@ -179,7 +179,8 @@ class InputTracker:
     def _add_code(self, accesses: Accesses, scope: Scope) -> None:
         """Add the user's modules and their libraries, each to the part that it can change."""
         names = _names_by_role(self.settings)
-        methods = [*registry.methods.loaded_modules(), *registry.kernels.loaded_modules()]
+        registries = (registry.methods, registry.kernels, registry.objectives)
+        methods = [name for group in registries for name in group.loaded_modules()]
         later = code.reached_from(methods, also_installed=True)
         measuring = code.reached_from(names["compression"])
         later.files.update(measuring.files)
