@@ -75,15 +75,22 @@ class Runner:
         with self._claimed():
             from runner.pipeline.stages.optimize import optimize
 
-            optimize(context.run, self._train(), context.recipe, context.search, context.fitter)
-            return context.saved_models.packed()
+            checkpoint = self._train()
+            return optimize(
+                context.run, checkpoint, context.recipe, context.search, context.fitter
+            )[0]
 
     def test(self) -> dict[str, float]:
         """Return the test metrics, with the one that judges the model also as "score"."""
         with self._using_model():
-            model = self._model_in_use().model
-            warn_of_objective(model, self._context.workload)
-            return self._context.scorer.metrics(model, "test")
+            context = self._context
+            in_use = self._model_in_use()
+            warn_of_objective(in_use.model, context.workload)
+            context.scorer.compare_with(partial(context.saved_models.float_model, context.settings))
+            metrics = context.scorer.metrics(in_use.model, "test")
+            of_packed = in_use.path == context.run.packed
+            context.trainers.loggers.log_evaluation(metrics, of_packed=of_packed)
+            return metrics
 
     def predict(self) -> Tensor:
         """Return the outputs for `predict.input` or the test split, and write `predict.output`."""
@@ -120,7 +127,9 @@ class Runner:
         with self._claimed():
             from runner.pipeline.run import run_stages
 
-            return run_stages(self._context)
+            result = run_stages(self._context)
+            self._context.trainers.loggers.log_result(result)
+            return result
 
     def _train(self) -> CheckpointInfo | None:
         from runner.pipeline.stages.train import train
@@ -173,10 +182,15 @@ class Runner:
             from runner.pipeline.checks import check_run
 
             with self._working():
-                check_run(context.fitter, context.recipe, context.search)
+                context.scorer.learn(context.probe_model)
+                check_run(context.probe_model, context.fitter, context.recipe, context.search)
+                del context.probe_model
                 loaders = context.workload.data.loaders
                 inputs.take_batches(partial(batch_digests.of_first_batches, loaders))
-                with opened(context.run, self._config, inputs, self._snapshot):
+                with (
+                    opened(context.run, self._config, inputs, self._snapshot),
+                    context.fitter.tracking(),
+                ):
                     yield
 
     def _override_trainer(self, arguments: Node) -> None:
