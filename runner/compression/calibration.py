@@ -227,7 +227,8 @@ def requiring_gradients(weights: Sequence[AttachedWeight]) -> Iterator[None]:
     """Let gradients reach these weights, even if the user froze them."""
     if weights and torch.is_inference_mode_enabled():
         raise UserError(
-            "Weighing by sensitivity needs gradients. Compress outside torch.inference_mode()."
+            "Tuning and weighing by sensitivity need gradients. "
+            "Compress outside torch.inference_mode()."
         )
     with ExitStack() as undo:
         for weight in weights:

@@ -29,6 +29,8 @@ _PIECE_VALUES = 2**24
 _SAMPLE_VALUES = 2**27
 # With this many channels, an output's mean over them is ignored, as softmax ignores it.
 _CENTRED_CHANNELS = 16
+# Allows for sums in another order, also in 16 bits.
+_SAME_OUTPUTS = 0.02
 
 
 def tune(model: nn.Module, weights: Sequence[AttachedWeight], batches: Iterable[Inputs]) -> None:
@@ -59,6 +61,26 @@ def tune(model: nn.Module, weights: Sequence[AttachedWeight], batches: Iterable[
     log.info("Tuned %d weights, to a predicted divergence of %.2g", len(trials), divergence)
 
 
+@attrs.frozen(eq=False)
+class _Call:
+    """One call of a layer: its input, that input's real positions, and the size of its output."""
+
+    trial: Trial
+    x: Tensor
+    real: Tensor | None
+    outputs: int
+
+    def report(self, gradient: Tensor) -> None:
+        """Show the trial the input and its gradient, without padding."""
+        x = self.x.detach()
+        outputs = self.outputs
+        if self.real is not None:
+            outputs = outputs * int(self.real.sum()) // self.real.numel()
+            x = x[self.real]
+            gradient = gradient[self.real]
+        self.trial.add_call(x.float(), gradient.float(), outputs)
+
+
 class _BackwardPasses:
     """Shows trials the gradients of their inputs and weights, along random directions.
 
@@ -71,6 +93,7 @@ class _BackwardPasses:
         self._trials = trials
         self._padding = Padding()
         self._generator = torch.Generator().manual_seed(0)
+        self._calls: list[_Call] = []  # of this pass
         self._values = 0  # in all inputs of layers so far
         self.count = 0
 
@@ -80,7 +103,11 @@ class _BackwardPasses:
         with torch.random.fork_rng(devices=[]), self._watching():
             torch.default_generator.manual_seed(0)
             for piece in self._pieces(track(batches, "Tuning")):
-                self._backward(piece)
+                try:
+                    self._backward(piece)
+                except RuntimeError as error:  # A model need not be differentiable.
+                    log.warning("Tuning stops early, since a backward pass failed: %s", error)
+                    break
                 if self._values >= _SAMPLE_VALUES:
                     break
 
@@ -106,28 +133,34 @@ class _BackwardPasses:
             one = tensors(run_batch(self._model, _cut(batch, 0, 1)))
             values_per_row = self._values
             two = tensors(run_batch(self._model, _cut(batch, 0, 2)))
-            for alone, together in zip(one, two, strict=True):
-                assert len(together) == 2
-                torch.testing.assert_close(alone, together[:1], rtol=0.01, atol=0.01)
+            is_separable = all(map(_is_first_row, one, two))
         except Exception:  # A model that can't take a part of its batch may fail in any way.
             return None
         finally:
             self._values = 0
+        if not is_separable:
+            return None
         return max(1, _PIECE_VALUES // max(1, values_per_row))
 
     @torch.enable_grad()
     def _backward(self, batch: Inputs) -> None:
         self.count += 1
+        self._calls.clear()
         outputs = [x for x in tensors(run_batch(self._model, batch)) if x.requires_grad]
         if not outputs:
             return
         directions = [self._direction(x.detach()) / math.sqrt(len(outputs)) for x in outputs]
         parameters = [weight.parameter for weight in self._trials]
-        gradients = torch.autograd.grad(outputs, parameters, directions, allow_unused=True)
-        for (weight, trial), gradient in zip(self._trials.items(), gradients, strict=True):
+        sources = [*parameters, *(call.x for call in self._calls)]
+        gradients = torch.autograd.grad(outputs, sources, directions, allow_unused=True)
+
+        for (weight, trial), gradient in zip(self._trials.items(), gradients, strict=False):
             if gradient is not None:
                 matrix = to_matrix(gradient.to_dense(), weight.stack.layer.axis)
                 trial.add_weight_gradient(matrix.float())
+        for call, gradient in zip(self._calls, gradients[len(parameters) :], strict=True):
+            if gradient is not None:
+                call.report(gradient)
 
     def _direction(self, output: Tensor) -> Tensor:
         """Draw random signs for one output, scaled so that errors count relative to its spread."""
@@ -170,7 +203,7 @@ class _BackwardPasses:
         if "convolution" not in kind:
             real = self._padding.real_positions(x)
         outputs = sum(tensor.numel() for tensor in tensors(output))
-        x.register_hook(partial(_add_call, trial, x.detach(), real, outputs))
+        self._calls.append(_Call(trial, x, real, outputs))
 
 
 def _own_input(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -178,21 +211,18 @@ def _own_input(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     x = input_of(args, kwargs)
     if not torch.is_grad_enabled() or not x.is_floating_point():
         return None
-    own = x.view_as(x)
-    if not x.requires_grad:
-        # Only what leads to a weight gets a gradient, so a first layer's input is tied to one.
-        own = x + 0 * next(module.parameters()).flatten()[0].to(x.dtype)
+    own = x.view_as(x).requires_grad_()
     if args:
         return (own, *args[1:]), kwargs
     return args, kwargs | {input_keyword(kwargs): own}
 
 
-def _add_call(trial: Trial, x: Tensor, real: Tensor | None, outputs: int, gradient: Tensor) -> None:
-    if real is not None:
-        outputs = outputs * int(real.sum()) // real.numel()
-        x = x[real]
-        gradient = gradient[real]
-    trial.add_call(x.float(), gradient.float(), outputs)
+def _is_first_row(alone: Tensor, together: Tensor) -> bool:
+    """Tell whether an output for one row is the first row of the output for two."""
+    if together.shape != (2, *alone.shape[1:]) or len(alone) != 1:
+        return False
+    first = together[:1].float()
+    return bool((alone - first).norm() <= _SAME_OUTPUTS * first.norm())
 
 
 def _leading_size(batch: Inputs) -> int | None:

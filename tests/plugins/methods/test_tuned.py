@@ -185,10 +185,11 @@ def test_no_two_neighbouring_weights_can_saturate_16_bits(model):
             assert levels.abs().max() > 64
 
 
-def test_a_model_without_gradients_gets_the_safest_form(tmp_path):
+@pytest.mark.parametrize("finish", [torch.argmax, lambda y: torch.from_numpy(y.numpy())])
+def test_a_model_without_gradients_gets_the_safest_form(finish, tmp_path):
     class Decider(nn.Sequential):
         def forward(self, x):
-            return super().forward(x).argmax(dim=1)
+            return finish(super().forward(x))
 
     model = Decider(nn.Linear(8, 4))
     runner.compress(model, {"global_config": {"int8_tuned": {}}}, iter([torch.randn(9, 8)]))
