@@ -3,4 +3,4 @@
 global_config:
   int8_tuned:
     divergence: 0.0005  # to aim for: the outputs' squared error, as a share of their variance
-    max_cost: 0.1  # the share of the float model's time that may be spent to get there
+    max_cost: 0.05  # the share of the float model's time that may be spent to get there

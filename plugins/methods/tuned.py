@@ -39,7 +39,7 @@ class Int8Tuned(Codec):
 
     bits: Literal[8] = 8
     divergence: Annotated[float, Range(0, 1)] = 0.0005
-    max_cost: Annotated[float, Range(0, 10)] = 0.1
+    max_cost: Annotated[float, Range(0, 10)] = 0.05
 
     def needs(self) -> set[Need]:
         return {"inputs", "trial"}
