@@ -68,7 +68,7 @@ def parameters(target: Any) -> list[str] | None:
 
 def instantiate(node: Node, path: str, *args: Any, **defaults: Any) -> Any:
     """Call the node's `_target_`. `defaults` fill the keys that the node lists as null."""
-    _refuse_unknown_arguments(node, path)
+    refuse_unknown_arguments(node, path)
     filled = dict(node)
     for key, value in node.items():
         if value is None:
@@ -87,7 +87,8 @@ def instantiate(node: Node, path: str, *args: Any, **defaults: Any) -> Any:
         ) from error
 
 
-def _refuse_unknown_arguments(node: Node, path: str) -> None:
+def refuse_unknown_arguments(node: Node, path: str) -> None:
+    """Refuse each key of the node that its `_target_` does not take."""
     known = parameters(locate(node, path))
     if known is None:
         return

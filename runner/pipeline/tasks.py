@@ -9,7 +9,7 @@ import attrs
 from omegaconf import DictConfig
 
 from runner.config.settings import Node, Settings, check, resolved
-from runner.console import FILE_ONLY
+from runner.console import FILE_ONLY, print_message
 from runner.errors import UserError
 from runner.report import run_table
 from runner.runs import fingerprint as fp
@@ -175,4 +175,4 @@ def _write_output(run: RunDirectory, name: str, content: dict[str, Any]) -> None
         log.info("%s is not written, because its directory is read-only.", path)
         return
     json_files.write(path, content)
-    print(f"File: {path}")
+    print_message(f"File: {path}")

@@ -17,7 +17,7 @@ from runner.runs.checkpoints import files
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.runs.directory import RunDirectory
 from runner.runs.inputs import record, tracker
-from runner.runs.inputs.record import Inputs, Record
+from runner.runs.inputs.record import InputRecord, Inputs
 from runner.runs.inputs.tracker import InputTracker
 from runner.system import file_watch, locks
 from runner.system.atomic import atomic_path, write_text
@@ -87,7 +87,7 @@ def _is_inside(run: RunDirectory, output_root: Path) -> bool:
     return run.path.resolve().is_relative_to(output_root.resolve())
 
 
-def _without_methods(used: Record) -> Record:
+def _without_methods(used: InputRecord) -> InputRecord:
     """Drop the code that only compresses. The test split's files stay."""
     later = used.compression
     data = {path: state for path, state in later.files.items() if not path.endswith(".py")}

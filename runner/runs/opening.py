@@ -10,7 +10,7 @@ from runner.runs import digests, outdated
 from runner.runs import fingerprint as fp
 from runner.runs.directory import RunDirectory, forwarding_file, namesakes
 from runner.runs.inputs import record
-from runner.runs.inputs.record import Record
+from runner.runs.inputs.record import InputRecord
 from runner.runs.inputs.tracker import InputTracker, stored_record
 from runner.system import file_watch
 from runner.system.atomic import write_text
@@ -67,7 +67,7 @@ def _begin(
     _forward(run, settings, named_by, identity)
 
     # 3. Check its work. A run of the first release has no record, and is trusted.
-    stored = stored_record(run, settings) or Record()
+    stored = stored_record(run, settings) or InputRecord()
     inputs.begin(run, identity, outdated.keep_valid_work(run, stored, inputs))
 
 

@@ -10,7 +10,7 @@ import attrs
 from runner.runs import fingerprint as fp
 from runner.runs.directory import RunDirectory, RunState
 from runner.runs.inputs import record
-from runner.runs.inputs.record import Inputs, Record
+from runner.runs.inputs.record import InputRecord, Inputs
 from runner.runs.inputs.tracker import InputTracker
 from runner.system.atomic import write_text
 
@@ -30,7 +30,7 @@ def start_fresh(run: RunDirectory, identity: fp.Identity) -> None:
     run.save_state(RunState(identity=identity, fresh=secrets.token_hex(6)))
 
 
-def keep_valid_work(run: RunDirectory, stored: Record, inputs: InputTracker) -> Record:
+def keep_valid_work(run: RunDirectory, stored: InputRecord, inputs: InputTracker) -> InputRecord:
     """Archive what was made from other inputs than today's. Return the record of what is left."""
     changes = inputs.changes(stored.float_model)
     if changes:
@@ -46,7 +46,7 @@ def keep_valid_work(run: RunDirectory, stored: Record, inputs: InputTracker) -> 
     return stored
 
 
-def start_again(run: RunDirectory, stored: Record | None, changes: list[str]) -> None:
+def start_again(run: RunDirectory, stored: InputRecord | None, changes: list[str]) -> None:
     """Archive all work with the reason, and leave the run as if it had never begun."""
     state = run.state()
     assert state is not None
@@ -63,7 +63,7 @@ def _work(run: RunDirectory) -> list[Path]:
     return [*run.products(), *answers, run.checkpoints, run.metrics, run.path / "trackers.json"]
 
 
-def _archive_all(run: RunDirectory, stored: Record | None) -> Path:
+def _archive_all(run: RunDirectory, stored: InputRecord | None) -> Path:
     folder = run.next_archive()
     run.archive(_work(run), folder)
     if folder.exists():
@@ -72,11 +72,11 @@ def _archive_all(run: RunDirectory, stored: Record | None) -> Path:
             shutil.copyfile(run.state_file, archived.state_file)
         if stored is not None:
             record.write(archived.inputs, stored)
-    _replace_record(run, Record())
+    _replace_record(run, InputRecord())
     return folder
 
 
-def _replace_record(run: RunDirectory, new: Record) -> None:
+def _replace_record(run: RunDirectory, new: InputRecord) -> None:
     for part in record.PARTS:
         run.journal(part).unlink(missing_ok=True)
     record.write(run.inputs, new)
@@ -88,7 +88,7 @@ def _outdated_archives(run: RunDirectory) -> list[RunDirectory]:
     return [RunDirectory(mark.parent) for mark in reversed(marks)]
 
 
-def _bring_back(run: RunDirectory, inputs: InputTracker) -> Record:
+def _bring_back(run: RunDirectory, inputs: InputTracker) -> InputRecord:
     """Move archived work back into the empty run, if some was made from today's inputs."""
     current = run.state()
     assert current is not None
@@ -108,4 +108,4 @@ def _bring_back(run: RunDirectory, inputs: InputTracker) -> Record:
                 path.replace(run.path / path.name)
         shutil.rmtree(archived.path)
         return stored
-    return Record()
+    return InputRecord()

@@ -218,7 +218,7 @@ def file_to_ship(files: list[FileFigures], float_bytes: int) -> str | None:
     def is_a_gain(file: FileFigures) -> bool:
         return file.bytes < 0.95 * float_bytes or file.speedup > 1.1
 
-    def merit(file: FileFigures) -> float:
+    def credited_speedup(file: FileFigures) -> float:
         if file is files[0]:
             return file.speedup / 1.1
         return file.speedup
@@ -226,7 +226,7 @@ def file_to_ship(files: list[FileFigures], float_bytes: int) -> str | None:
     candidates = [file for file in files if file.rejected is None and is_a_gain(file)]
     if not candidates:
         return None
-    return max(candidates, key=merit).file
+    return max(candidates, key=credited_speedup).file
 
 
 def recipe_label(overrides: list[str]) -> str | None:

@@ -50,7 +50,7 @@ class MeasurementCache:
         folder = first
         for attempt in count(2):
             # The first release kept no record. Its measurements count for today's inputs.
-            used = (record.read(folder / _RECORD) or record.Record()).whole()
+            used = (record.read(folder / _RECORD) or record.InputRecord()).whole()
             if not inputs.changes(used):
                 break
             folder = first.with_name(f"{first.name}-{attempt}")

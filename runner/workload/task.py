@@ -28,7 +28,7 @@ _KIND_OF_DATA = {
 }
 
 
-class Task:
+class TaskFinder:
     """Chooses the run's objective, from the first model that it is shown."""
 
     def __init__(

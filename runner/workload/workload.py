@@ -9,7 +9,7 @@ from runner.workload.batch_layout import BatchLayout
 from runner.workload.models import ModelFactory
 from runner.workload.run_data import RunData
 from runner.workload.samples import Samples
-from runner.workload.task import Task
+from runner.workload.task import TaskFinder
 
 
 @attrs.frozen
@@ -20,7 +20,7 @@ class Workload:
     data: RunData
     samples: Samples
     models: ModelFactory
-    task: Task
+    task: TaskFinder
     objective: ObjectiveSettings
 
     @classmethod
@@ -29,7 +29,7 @@ class Workload:
         data = RunData(settings, layout)
         samples = Samples(data, layout, settings.calibration.batches)
         models = ModelFactory(settings, data, layout)
-        task = Task(settings.objective, data, layout, samples, models)
+        task = TaskFinder(settings.objective, data, layout, samples, models)
         return cls(layout, data, samples, models, task, settings.objective)
 
     def with_weights_of(self, settings: Settings) -> Self:

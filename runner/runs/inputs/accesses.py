@@ -11,7 +11,7 @@ import attrs
 from runner.runs import digests
 from runner.runs.inputs import code, files, hub
 from runner.runs.inputs.files import FileState, Listing
-from runner.runs.inputs.record import PARTS, Inputs, Part, Record
+from runner.runs.inputs.record import PARTS, InputRecord, Inputs, Part
 from runner.system.file_watch import Accesses, Kind, Stamp, is_installed, stamp_of
 
 
@@ -66,7 +66,7 @@ def paths_of(accesses: Accesses, *kinds: Kind) -> set[str]:
     return {path for kind, path in accesses if kind in kinds}
 
 
-def add_accesses(record: Record, part: Part, accesses: Accesses, scope: Scope) -> None:
+def add_accesses(record: InputRecord, part: Part, accesses: Accesses, scope: Scope) -> None:
     """Add to one part the files, listings and hub commits that the record does not have yet."""
     written = paths_of(accesses, "write", "create")
     created = paths_of(accesses, "create")

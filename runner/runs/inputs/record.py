@@ -90,7 +90,7 @@ class Inputs:
 
 
 @attrs.define
-class Record:
+class InputRecord:
     """The content of inputs.json.
 
     Attributes:
@@ -115,12 +115,12 @@ class Record:
         return inputs
 
 
-def write(path: Path, record: Record) -> None:
+def write(path: Path, record: InputRecord) -> None:
     with file_watch.paused():
         json_files.write(path, attrs.asdict(record))
 
 
-def read(path: Path) -> Record | None:
+def read(path: Path) -> InputRecord | None:
     """Return None if there is no file. A damaged one gives a record that nothing matches."""
     try:
         with file_watch.paused():
@@ -130,13 +130,13 @@ def read(path: Path) -> Record | None:
     except json_files.NewerFormatError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError):
-        return Record(Inputs({str(path.absolute()): FileState(files.UNKNOWN)}))
+        return InputRecord(Inputs({str(path.absolute()): FileState(files.UNKNOWN)}))
 
 
-def structure(content: dict[str, Any]) -> Record:
+def structure(content: dict[str, Any]) -> InputRecord:
     """Build a record from stored values, for the present working directory."""
-    fields = {name: content[name] for name in attrs.fields_dict(Record)}
-    record = _converter.structure(fields, Record)
+    fields = {name: content[name] for name in attrs.fields_dict(InputRecord)}
+    record = _converter.structure(fields, InputRecord)
     _follow_project(record)
     return record
 
@@ -153,7 +153,7 @@ def _without(entries: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
     return {key: entry for key, entry in entries.items() if key not in others}
 
 
-def _follow_project(record: Record) -> None:
+def _follow_project(record: InputRecord) -> None:
     """If the working directory is a copy of the recorded one, refer to the copy's files."""
     old = record.folder + os.sep
     new = str(Path.cwd()) + os.sep

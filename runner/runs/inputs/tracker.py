@@ -18,7 +18,7 @@ from runner.runs import fingerprint as fp
 from runner.runs.directory import RunDirectory
 from runner.runs.inputs import code, hub, record
 from runner.runs.inputs.accesses import Scope, add_accesses, add_file, paths_of
-from runner.runs.inputs.record import PARTS, BatchDigest, Inputs, Part, Record
+from runner.runs.inputs.record import PARTS, BatchDigest, InputRecord, Inputs, Part
 from runner.system import file_watch
 from runner.system.file_watch import Accesses
 
@@ -33,7 +33,7 @@ def current() -> "InputTracker":
     return _current.get()
 
 
-def stored_record(run: RunDirectory, settings: Settings) -> Record | None:
+def stored_record(run: RunDirectory, settings: Settings) -> InputRecord | None:
     """Read a run's record, and add what its journals hold. The first release kept none."""
     stored = record.read(run.inputs)
     if stored is None:
@@ -62,7 +62,7 @@ class InputTracker:
         self.settings = settings
         self.identity: fp.Identity = {}
         self._watch = file_watch.FileWatch()
-        self._record = Record()
+        self._record = InputRecord()
         self._run: RunDirectory | None = None
         self._part: Part = "float_model"
         self._directories: set[Path] = set()
@@ -106,13 +106,13 @@ class InputTracker:
                 changes.append(f"the first {split} batch changed")
         return changes
 
-    def begin(self, run: RunDirectory, identity: fp.Identity, kept: Record) -> None:
+    def begin(self, run: RunDirectory, identity: fp.Identity, kept: InputRecord) -> None:
         """Start the record of `run`. `kept` are the inputs of the work that it holds."""
         self.identity = identity
         self._run = run
         self._directories.add(run.path)
         self._part = "float_model"
-        self._record = Record(kept.float_model, kept.compression, made_with=_versions())
+        self._record = InputRecord(kept.float_model, kept.compression, made_with=_versions())
         for split, batch in self._batches.items():
             part: Part = "compression" if split == "test" else "float_model"
             self._record.part(part).batches[split] = batch
@@ -161,7 +161,7 @@ class InputTracker:
         state = self._run.state()
         return state.fresh if state else None
 
-    def so_far(self) -> Record:
+    def so_far(self) -> InputRecord:
         """Return the record, with all that was used until now."""
         assert self._run is not None
         accesses = self._watch.accesses()

@@ -3,8 +3,8 @@
 from typing import Any
 
 from runner.config.settings import PYTHON_OBJECT, Node, Settings
-from runner.config.targets import locate, parameters
-from runner.errors import refuse, suggest
+from runner.config.targets import locate, refuse_unknown_arguments
+from runner.errors import refuse
 from runner.training.tracking.services import service_of
 
 
@@ -40,14 +40,7 @@ def check_node(node: Node, path: str) -> None:
     """Refuse a logger whose class, package or arguments are missing or wrong."""
     target = locate(node, path)
     service_of(target).check_installed()
-    known = parameters(target)
-    if known is None:
-        return
-    refuse(
-        f"{path}.{key}: {node['_target_']} takes no such argument.{suggest(key, known)}"
-        for key in node
-        if key not in known and not str(key).startswith("_")
-    )
+    refuse_unknown_arguments(node, path)
 
 
 def _named_loggers(group: Node) -> dict[str, Node]:
