@@ -34,9 +34,11 @@ from runner.compression.tensor.packed import (
     from_matrix,
     per_column,
     round_to_fp16,
+    row_count,
     straight_through,
     to_matrix,
 )
+from runner.compression.tensor.precision import half_type, in_type_of
 from runner.console import FILE_ONLY
 from runner.console.progress import track
 from runner.data.source import DataInfo, DataSource, NewInputs, Splits
@@ -81,6 +83,8 @@ __all__ = [  # noqa: RUF022
     "allowed_output_error",
     "compressed_weights",
     "detach",
+    "half_type",
+    "in_type_of",
     "output_error",
     "reset_runtime",
     # Data sources
@@ -96,6 +100,7 @@ __all__ = [  # noqa: RUF022
     "PackedInput",
     "PackedWeight",
     "input_grid",
+    "row_count",
     # Shared: batches and nested tensors
     "Inputs",
     "call_arguments",

@@ -21,6 +21,7 @@ class Binary(BinaryLayer):
     """Run linear layers and 2-D convolutions whose weights and inputs have one bit each."""
 
     priority = -10
+    float32_only = True
 
     @classmethod
     def refusal(cls, layer: KernelLayer) -> str | None:

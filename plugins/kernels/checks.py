@@ -9,10 +9,10 @@ from . import native
 
 
 def dtype_unsupported_reason(layer: KernelLayer) -> str | None:
-    """Say that the layer is not float32, or return None if it is."""
+    """Say that float32 can't hold the layer's numbers, or return None if it can."""
     dtype = layer.packed.dtype
-    if dtype != torch.float32:
-        return f"the layer is {dtype}, not float32"
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return f"the layer is {dtype}, not float32 or a 16-bit type"
     return None
 
 

@@ -79,6 +79,7 @@ class Int8(Kernel):
     """
 
     priority = -20
+    float32_only = True
     transforms_input = True
 
     @classmethod

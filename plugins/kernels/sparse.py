@@ -26,6 +26,7 @@ class Sparse(Kernel):
     """
 
     priority = -40
+    float32_only = True
 
     @classmethod
     def refusal(cls, layer: KernelLayer) -> str | None:

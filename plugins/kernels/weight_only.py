@@ -182,6 +182,7 @@ class WeightOnly(Kernel):
     """Run affine codes of up to 8 bits, and palettes of up to 16 entries that 16 rows share."""
 
     priority = -30
+    float32_only = True
 
     @classmethod
     def refusal(cls, layer: KernelLayer) -> str | None:

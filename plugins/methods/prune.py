@@ -84,7 +84,7 @@ class Prune(Pruner):
         return set()
 
     def objection(self, layer: Layer) -> str | None:
-        if self.pattern == "kernel" and len(layer.shape) < 3:
+        if self.pattern == "kernel" and not layer.kernel_shape:
             return "only convolutions have kernels"
         if self.algorithm == "sparsegpt":
             return compensation.unsupported_reason(layer, "sparsegpt")

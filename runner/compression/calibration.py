@@ -1,12 +1,10 @@
 """Run calibration batches through a model, in memory that does not grow with their number."""
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,7 +12,8 @@ from torch.nn import functional
 from runner.compression.attached.shadow import input_keyword, transform_of
 from runner.compression.attached.weights import AttachedWeight
 from runner.compression.methods import CalibrationStats
-from runner.compression.tensor.calls import Inputs, call_arguments, main_output, map_tensors
+from runner.compression.tensor.batches import evaluating, refuse_single_batch, run_batch
+from runner.compression.tensor.calls import Inputs, main_output
 from runner.compression.tensor.packed import to_matrix
 from runner.console.progress import track
 from runner.errors import UserError
@@ -52,8 +51,7 @@ class Calibrator:
     """Collects statistics in passes over the batches. Only the first runs the whole model."""
 
     def __init__(self, model: nn.Module, batches: Iterable[Inputs], loss: Loss | None) -> None:
-        if isinstance(batches, Tensor | Mapping):
-            raise UserError("calibration: this is one batch. Pass an iterable of them: [batch].")
+        refuse_single_batch(batches)
         self._model = model
         self._batches = batches
         self._loss = loss
@@ -84,7 +82,7 @@ class Calibrator:
         with self._observing_inputs(weights, observe), _requiring_gradients(sensitive):
             for batch in self._each_batch("Calibrating"):
                 with torch.set_grad_enabled(bool(sensitive)):
-                    outputs = self._call(batch)
+                    outputs = run_batch(self._model, batch)
                     if sensitive:
                         self._add_sensitivities(sensitive, outputs, generator)
                 del outputs
@@ -106,7 +104,7 @@ class Calibrator:
         with self._observing_inputs(layer_group, observe), torch.no_grad():
             for batch in self._each_batch(f"Calibrating {first_name}"):
                 with suppress(_SeenEnoughError):
-                    self._call(batch)
+                    run_batch(self._model, batch)
 
     def pop_stats(self, weight: AttachedWeight) -> CalibrationStats:
         """Return what was measured for `weight` and forget it, so that its memory can be freed."""
@@ -115,36 +113,13 @@ class Calibrator:
         return CalibrationStats(hessian, sensitivity)
 
     def _each_batch(self, description: str) -> Iterator[Inputs]:
-        device = next(self._model.parameters()).device
         count = 0
         for batch in track(self._batches, description):
             count += 1
             self._calls.clear()
-            if isinstance(batch, np.ndarray):
-                raise UserError("calibration: a batch is a numpy array. Use torch.from_numpy.")
-            if isinstance(batch, Mapping):
-                batch = dict(batch)
-            yield map_tensors(lambda tensor: tensor.to(device), batch)
+            yield batch
         if not count:
             raise UserError("calibration: there are no batches in it. Pass at least one.")
-
-    def _call(self, batch: Inputs) -> Any:
-        """Run the model. A pair that `forward` can't take is read as (inputs, labels)."""
-        readings = [batch]
-        if isinstance(batch, tuple | list) and len(batch) == 2:
-            readings.append(batch[0])
-        for inputs in readings:
-            args, kwargs = call_arguments(inputs)
-            try:
-                inspect.signature(self._model.forward).bind(*args, **kwargs)
-            except TypeError as error:
-                reason = str(error)
-            else:
-                return self._model(*args, **kwargs)
-        raise UserError(
-            f"calibration: a batch does not fit the model's forward ({reason}). Give a tensor, "
-            "a tuple of its arguments, or a dict of its keyword arguments."
-        )
 
     @contextmanager
     def _observing_inputs(
@@ -172,10 +147,7 @@ class Calibrator:
             with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
                 observe(weight, module, x)
 
-        with ExitStack() as undo:
-            for module in self._model.modules():
-                undo.callback(setattr, module, "training", module.training)
-            self._model.eval()
+        with evaluating(self._model), ExitStack() as undo:
             for weight in weights:
                 for name, module, _ in weight.sites:
                     if transform_of(module) or "hessian" in weight.stack.needs():
@@ -228,6 +200,10 @@ def _requiring_gradients(weights: Sequence[AttachedWeight]) -> Iterator[None]:
         for weight in weights:
             undo.callback(weight.parameter.requires_grad_, weight.parameter.requires_grad)
             weight.parameter.requires_grad_(True)
+        if any(weight.stack.layer.kind == "recurrent" for weight in weights):
+            # cuDNN has no gradient for a recurrent layer in eval mode.
+            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
         yield
 
 

@@ -1,8 +1,9 @@
 """Compress a model in steps: attach the methods, calibrate, train if asked, and finalize."""
 
+import itertools
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -10,8 +11,10 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from runner.compression.attached.edits import Snapshot, apply_edits
 from runner.compression.attached.report import ModuleStatus, set_status
 from runner.compression.attached.shadow import (
+    STACK,
     latent,
     set_stack,
     set_transform,
@@ -48,7 +51,8 @@ def compress(
 
     Args:
         calibration: batches of inputs: tensors, tuples of arguments, or dicts of keyword
-            arguments. A list or a loader may be read several times.
+            arguments. A list or a loader may be read several times. The first batch also shows
+            which raw parameters the model uses as weights.
         loss: a scalar from the model's outputs, for methods that weigh by sensitivity.
     """
     if not isinstance(config, OptimizationConfig):
@@ -63,18 +67,24 @@ def _compress(
     calibration: Iterable[Inputs] | None,
     loss: Loss | None,
 ) -> None:
-    plan = make_plan(model, config, has_calibration=calibration is not None)
+    watched = calibration
+    if isinstance(calibration, Iterator):
+        watched, calibration = itertools.tee(calibration)
+    plan = make_plan(model, config, has_calibration=calibration is not None, batches=watched)
+    del watched  # It would keep every batch that calibration reads.
     if config.finetune.epochs or config.finetune.from_start:
         log.warning("compress does not train, so finetune is ignored. Use OptimizationCallback.")
     _log_notes(model, config, plan)
+    float_model = Snapshot(model)
     attach(model, plan)
     try:
         calibrate(model, calibration, loss=loss)
     except BaseException:
         # As long as no weight has changed, the caller gets the float model back.
         if not any(weight.stack.fitted for weight in attached_weights(model)):
-            detach(model)
+            float_model.restore()
         raise
+    del float_model  # It holds the tensors that edits have replaced.
     finalize(model)
     apply_current_mode(model)
 
@@ -94,7 +104,8 @@ def _log_notes(model: nn.Module, config: OptimizationConfig, plan: Plan) -> None
 
 
 def attach(model: nn.Module, plan: Plan) -> None:
-    """Add the plan's stacks. The model computes as before until it is calibrated."""
+    """Make the plan's edits, and add its stacks. They change nothing until they are calibrated."""
+    apply_edits(model, plan.edits)
     for row in plan.modules:
         status = ModuleStatus(
             rule=row.rule, methods=row.methods, skipped=row.skipped, note=row.note
@@ -113,6 +124,20 @@ def attach(model: nn.Module, plan: Plan) -> None:
                 stack.transforms.append(transform)
 
 
+def float_in_checkpoint(plan: Plan, state_keys: Collection[str]) -> set[str]:
+    """Name the modules that the plan compresses, but that have no stack in a saved state dict.
+
+    A fine-tuning that an earlier version began goes on with the layers that it had.
+    """
+    names = set()
+    for target in plan.targets:
+        for site in target.sites:
+            key = f"{site.module}.{site.parameter}{STACK}.clock".removeprefix(".")
+            if key not in state_keys:
+                names.add(site.module)
+    return names
+
+
 def _input_transform(codec: Codec | None, site: Site) -> InputTransform | None:
     """Build the codec's transform for this site's input, if it has one and the input is visible."""
     if codec is None:
@@ -126,7 +151,10 @@ def _input_transform(codec: Codec | None, site: Site) -> InputTransform | None:
 
 
 def detach(model: nn.Module) -> None:
-    """Leave plain modules that hold the weights as they read now, with no input transforms."""
+    """Leave plain modules that hold the weights as they read now, with no input transforms.
+
+    Edits stay.
+    """
     reset_runtime(model)
     done: set[nn.Module] = set()
     for module in list(model.modules()):

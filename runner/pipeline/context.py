@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from runner.compression.recipe.passes import apply_passes
 from runner.compression.recipe.plan import Plan, make_plan
 from runner.compression.runtime.modes import RuntimeMode, single_mode
 from runner.config.settings import Node, Settings
@@ -55,12 +56,13 @@ class Context:
         """What the recipe does to each module. Making it checks model, data and recipe together."""
         has_calibration = self.workload.data.loaders.train is not None
         model = self.workload.models.load(None)
+        self.workload.samples.try_model(model)
+        examples = [self.workload.samples.example(2)]
         recipe = self.recipe
         if self.search_config:
+            apply_passes(model, None, examples)
             recipe = RecipeBuilder(model, recipe).before_search()
-        plan = make_plan(model, recipe, has_calibration=has_calibration)
-        self.workload.samples.try_model(model)
-        return plan
+        return make_plan(model, recipe, has_calibration=has_calibration, batches=examples)
 
     @cached_property
     def exporters(self) -> dict[str, Exporter]:

@@ -84,7 +84,7 @@ class CalibratedWeight:
     def _packed(self, rule: ModuleOptimizationConfig, matrix: Tensor) -> PackedWeight:
         """Fit `rule` to these rows of the weight, and pack them."""
         layer = self.layer
-        shape = (len(matrix), layer.columns // layer.kernel_size, *layer.shape[2:])
+        shape = (len(matrix), layer.columns // layer.kernel_size, *layer.kernel_shape)
         pruner = _pruner_of(rule)
         sparsity = pruner.sparsity if pruner else 0.0
         stack = Stack(Layer(layer.kind, shape), pruner, codec_of(rule))

@@ -16,6 +16,7 @@ from runner.compression.recipe.config import OptimizationConfig
 from runner.compression.recipe.plan import make_plan
 from runner.compression.runtime import timing
 from runner.compression.runtime.convert import convert, kernel_report
+from runner.compression.runtime.kernels import NO_KERNEL_REASONS
 from runner.compression.runtime.modes import RuntimeMode
 from runner.compression.tensor.calls import Inputs, call, map_tensors, tensors
 from runner.console.progress import track
@@ -85,8 +86,10 @@ def _record_calls(
     def keep(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         calls.setdefault(module, []).append((*args, *kwargs.values()))
 
-    # Attention has no kernels, so its time is the same for all rules.
-    sites = [site for unit in units for site in unit.sites if site.layer.kind != "attention"]
+    # Some kinds of layer have no kernels, so their time is the same for all rules.
+    sites = [
+        site for unit in units for site in unit.sites if site.layer.kind not in NO_KERNEL_REASONS
+    ]
     modules = {model.get_submodule(site.module) for site in sites}
     with ExitStack() as undo, torch.no_grad():
         for module in modules:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from runner.compression.tensor.calls import call
+from runner.compression.tensor.precision import HALF_TYPES, take_float32
 from runner.config.settings import Node, Settings
 from runner.config.targets import instantiate
 from runner.data.batches import seed_everything, seed_from
@@ -17,7 +18,7 @@ from runner.errors import UserError
 from runner.runs.checkpoints import files
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.workload.batch_layout import BatchLayout
-from runner.workload.origin import set_weights_origin
+from runner.workload.origin import WeightsOrigin, set_weights_origin
 from runner.workload.run_data import RunData
 from runner.workload.weights import load_weights
 
@@ -40,6 +41,14 @@ def load_checkpoint_state(
         model.load_state_dict(state)
     except RuntimeError as error:
         raise UserError(f"{checkpoint.path} does not fit the model. {error}") from error
+
+
+def _origin_if_16_bit(state: Mapping[str, Any], checkpoint: CheckpointInfo) -> WeightsOrigin | None:
+    """Describe weights that were trained in 16 bits, so that sizes are compared with those."""
+    dtypes = {key: value.dtype for key, value in state.items() if torch.is_tensor(value)}
+    if set(dtypes.values()).isdisjoint(HALF_TYPES):
+        return None
+    return WeightsOrigin(source=str(checkpoint.path), dtypes=dtypes)
 
 
 @attrs.frozen
@@ -82,7 +91,7 @@ class ModelFactory:
         content = files.read(checkpoint.path)
         if files.KEY in content:
             load_checkpoint_state(model, content["state_dict"], checkpoint)
-            set_weights_origin(model, None)
+            set_weights_origin(model, _origin_if_16_bit(content["state_dict"], checkpoint))
         else:
             load_weights(model, checkpoint.path)
         return model
@@ -130,4 +139,5 @@ class ModelFactory:
             from runner.workload.lightning.hooks import build_layers
 
             build_layers(model, datamodule)
+        take_float32(model)
         return model

@@ -21,6 +21,8 @@ from runner.plugin_api import (
     call,
     compressed_weights,
     detach,
+    half_type,
+    in_type_of,
     map_tensors,
     output_error,
     reset_runtime,
@@ -30,12 +32,15 @@ from runner.plugin_api import (
 from . import runtime
 from .graph import finalize, serialize
 from .layers import ExportedWeight
+from .projections import replace_projections
+from .recurrent import INTEGER_LSTM
 from .report import build_report
 from .rewrite import rewrite
 from .trace import bind_weights, input_names, output_names, trace, trace_key
 
 # A protocol buffer holds 2 GiB, and the calibration graph holds the weights as float32.
 _MAX_PARAMETERS = 500_000_000
+_ROUNDING_KERNELS = {"MatMulNBits", INTEGER_LSTM}
 
 
 class OnnxExporter(Exporter):
@@ -71,7 +76,9 @@ class OnnxExporter(Exporter):
             unrounded = tensors(_run_model(model, example))
 
         # 3. Trace the float model.
+        is_16_bit = half_type(model) is not None
         model.float()
+        replace_projections(model)
         example = map_tensors(runtime.as_float32, example)
         onnx_model, initializers = self._float_graph(model, example)
 
@@ -94,8 +101,8 @@ class OnnxExporter(Exporter):
             draft.write_bytes(serialize(onnx_model))
             session, operators = runtime.load_and_list_operators(draft)
             error = output_error(runtime.run(session, example), expected)
-            runtime_rounds = any("MatMulNBits" in op_types for op_types in operators.values())
-            limit = allowed_output_error(expected, unrounded, runtime_rounds)
+            runtime_rounds = any(_ROUNDING_KERNELS.intersection(op) for op in operators.values())
+            limit = allowed_output_error(expected, unrounded, runtime_rounds or is_16_bit)
             if error > limit:
                 raise RuntimeError(
                     f"The ONNX file's outputs differ from the model's by {error:.2%} on the "
@@ -138,6 +145,6 @@ def _run_model(model: nn.Module, example: Inputs) -> object:
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         # A forward may write into its inputs.
-        return call(model, map_tensors(Tensor.clone, example))
+        return call(model, in_type_of(model, map_tensors(Tensor.clone, example)))
     finally:
         torch.backends.mha.set_fastpath_enabled(fastpath_was_enabled)

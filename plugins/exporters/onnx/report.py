@@ -7,6 +7,7 @@ from runner.plugin_api import ExportReport
 from .float_lowering import blockwise_unsupported_reason
 from .layers import ExportedWeight, GraphLayer
 from .lowering import integer_unsupported_reason
+from .recurrent import INTEGER_LSTM, INTEGER_LSTM_NOTE, RecurrentLayer
 
 _PACKED_KERNELS = {
     "QLinearConv",
@@ -16,6 +17,7 @@ _PACKED_KERNELS = {
     "MatMulIntegerToFloat",
     "DynamicQuantizeMatMul",
     "MatMulNBits",
+    INTEGER_LSTM,
 }
 
 
@@ -52,6 +54,8 @@ def build_report(
 
     if any("MatMulNBits" in names for names in kernels.values()):
         notes = [*notes, "MatMulNBits rounds its inputs to 8 bits, in blocks."]
+    if any(INTEGER_LSTM in names for names in kernels.values()):
+        notes = [*notes, INTEGER_LSTM_NOTE]
     return ExportReport(
         kernels={module: "+".join(names) for module, names in kernels.items()},
         unfused=unfused,
@@ -71,6 +75,8 @@ def _packed_kernel(layer: GraphLayer, op_types: list[str]) -> str | None:
 
 
 def _unfused_reason(layer: GraphLayer) -> str:
+    if isinstance(layer, RecurrentLayer) and layer.float_reason:
+        return layer.float_reason
     if layer.node.op_type == "Gather":
         return "its table is decoded when the file loads"
     reason = integer_unsupported_reason(layer)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain, islice
 
 import onnx_ir as ir
 
@@ -13,8 +14,11 @@ from .float_lowering import lower_float
 from .graph import Builder, operand, sort_and_prune
 from .layers import ExportedWeight, GraphLayer, find_layers
 from .lowering import StaticLayer, integer_unsupported_reason, lower_dynamic, lower_static
+from .recurrent import find_recurrent_layers, lower_recurrent
 
 _MAX_LISTED_MODULES = 3
+# An integer LSTM is compared with the float one on the example, and on the first real batch.
+_TRIAL_BATCHES = 2
 
 
 def rewrite(
@@ -26,6 +30,7 @@ def rewrite(
     """
     build = Builder(model.graph)
     layers, stored_weights = find_layers(build, weights)
+    recurrent_layers = find_recurrent_layers(model.graph, weights, stored_weights)
 
     # 1. Give each layer the best operators that onnxruntime has for it.
     static_layers = []
@@ -46,7 +51,17 @@ def rewrite(
             build.replace(initializer, stored.floats())
     sort_and_prune(model)
 
-    # 3. Calibrate the layers with static inputs, and make them integer.
+    # 3. Make LSTMs integer, where that changes their outputs little.
+    if recurrent_layers:
+        remaining = iter(batches)
+        trial = list(islice(remaining, _TRIAL_BATCHES))
+        batches = chain(trial, remaining)
+        for recurrent in recurrent_layers:
+            build.layer_index = len(layers)
+            layers.append(lower_recurrent(model, build, recurrent, trial))
+        build.layer_index = None
+
+    # 4. Calibrate the layers with static inputs, and make them integer.
     notes = []
     if static_layers:
         uint8_modules = _quantize_static_layers(model, build, static_layers, batches)

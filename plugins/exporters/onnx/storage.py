@@ -12,7 +12,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from runner.plugin_api import PackedWeight
+from runner.plugin_api import PackedWeight, row_count
 
 from .bits import store_bits
 from .graph import Array, Builder, Operand
@@ -34,7 +34,7 @@ class StoredWeight:
         self.name = name
         self.packed = packed
         self.shared = shared
-        self.rows = packed.shape[packed.axis]
+        self.rows = row_count(packed.shape, packed.axis)
         self.columns = int(np.prod(packed.shape)) // self.rows
 
         self.scale: Array = np.ones((1, 1), np.float32)
@@ -87,6 +87,12 @@ class StoredWeight:
         """Decode the whole weight to float32, in the parameter's shape."""
         shape = self.packed.shape
         axis = self.packed.axis
+        if axis < 0:  # a stack of matrices
+            weight = self.build.reshape(self._decode(None), *shape[:-2], shape[axis], -1)
+            if axis == -2:
+                return weight
+            last = len(shape) - 1
+            return self.build.op("Transpose", weight, perm=[*range(last - 1), last, last - 1])
         rows_first = (shape[axis], *shape[:axis], *shape[axis + 1 :])
         weight = self.build.reshape(self._decode(None), *rows_first)
         if axis == 0:

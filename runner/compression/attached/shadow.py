@@ -64,6 +64,29 @@ class _ShadowConvolution(_Shadow):
         return convolve(padded, weight, bias, self.stride, 0, self.dilation, self.groups)  # type: ignore[no-any-return]
 
 
+class _ShadowRecurrent(_Shadow):
+    """Reads the weights afresh where `LSTM`, `GRU` and `RNN` would keep a list of them.
+
+    A kept list would go stale after an optimizer step, and hold floats that were released.
+    """
+
+    @property
+    def _flat_weights(self: Any) -> list[Tensor]:
+        return [getattr(self, name) for name in self._flat_weights_names]
+
+    @_flat_weights.setter
+    def _flat_weights(self, weights: list[Tensor]) -> None:
+        pass
+
+    def _update_flat_weights(self) -> None:
+        pass
+
+    def flatten_parameters(self: Any) -> None:
+        # Only cuDNN gains from this, and every read of the list computes all the weights.
+        if next(self.parameters()).is_cuda:
+            self._original.flatten_parameters(self)
+
+
 def _weight_property(name: str) -> property:
     """Make the property that asks the stack for the weight called `name`."""
     key = name + STACK
@@ -84,6 +107,8 @@ def _subclass(cls: Any, names: tuple[str, ...]) -> type[nn.Module]:
     base: type[_Shadow] = _Shadow
     if issubclass(cls, nn.Conv1d | nn.Conv2d | nn.Conv3d):
         base = _ShadowConvolution
+    elif issubclass(cls, nn.RNNBase):
+        base = _ShadowRecurrent
     members = {"_original": cls, "_shadowed": names, "__module__": cls.__module__}
     properties = {name: _weight_property(name) for name in names}
     return type(cls.__name__, (base, cls), members | properties)
@@ -207,3 +232,5 @@ def unshadow(module: nn.Module) -> None:
     for name in stacks_of(module):
         del module._modules[name + STACK]
     module.__class__ = original_class(module)
+    if isinstance(module, nn.RNNBase):
+        module._init_flat_weights()

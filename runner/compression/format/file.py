@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from runner.compression.attached.edits import apply_edits, undone_on_error
 from runner.compression.attached.frozen import FrozenWeight
 from runner.compression.attached.report import (
     ModuleReport,
@@ -23,6 +24,7 @@ from runner.compression.attached.report import (
 from runner.compression.attached.shadow import latent, stacks_of, uncompiled
 from runner.compression.attached.weights import compressed_weights, install
 from runner.compression.format import manifest as container
+from runner.compression.format.edits import read_edits, record_edits
 from runner.compression.format.manifest import Manifest, ModuleRecord
 from runner.compression.format.storage import WeightRecord, decode_weight, encode_weight
 from runner.compression.format.streams import DamagedError
@@ -79,7 +81,13 @@ def save(model: nn.Module, path: FilePath, *, metadata: Mapping[str, Any] | None
             weights[key] = record
             state[key] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
     modules = _module_records(model, inputs)
-    manifest = Manifest(modules=modules, weights=weights, ties=ties, metadata=dict(metadata or {}))
+    manifest = Manifest(
+        edits=record_edits(model),
+        modules=modules,
+        weights=weights,
+        ties=ties,
+        metadata=dict(metadata or {}),
+    )
     container.write(Path(path), manifest, _standalone_tensors(state))
 
 
@@ -135,14 +143,10 @@ def load(path: FilePath, model: M) -> M:
     manifest, tensors = container.read(path)
     if any(stacks_of(module) for module in target.modules()):
         raise UserError(f"{path}: the model is already compressed. Load into a fresh instance.")
-    _refuse_mismatches(path, list(_mismatches(target, manifest, tensors)))
-    packed = {}
-    for key, record in manifest.weights.items():
-        data = tensors.pop(key).numpy().tobytes()
-        try:
-            packed[key] = decode_weight(record, data)
-        except DamagedError as error:
-            raise container.damaged(path, f'"{key}": {error}') from error
+    with undone_on_error(target):
+        _repeat_edits(path, target, manifest)
+        _refuse_mismatches(path, list(_mismatches(target, manifest, tensors)))
+        packed = _pop_weights(path, manifest, tensors)
 
     _restore_eval_modes(target, manifest)
     state = target.state_dict()
@@ -154,6 +158,37 @@ def load(path: FilePath, model: M) -> M:
     _install_weights(target, manifest, packed)
     apply_current_mode(target)
     return model
+
+
+def _repeat_edits(path: Path, model: nn.Module, manifest: Manifest) -> None:
+    """Make the edits that the saved model had. Raise at the first that does not fit."""
+    try:
+        edits = read_edits(manifest.edits)
+    except UserError as error:
+        cause = str(error).splitlines()[0].rstrip(".")
+        raise UserError(f"{path} can't be loaded: {cause}. Upgrade shrink-runner.") from error
+    modules = dict(model.named_modules())
+    for name, its_edits in edits.items():
+        if name not in modules:
+            _refuse_mismatches(path, [f'module "{name}" is not in the model'])
+        try:
+            apply_edits(modules[name], {"": its_edits})
+        except UserError as error:
+            _refuse_mismatches(path, [f'module "{name}": {error}'])
+
+
+def _pop_weights(
+    path: Path, manifest: Manifest, tensors: dict[str, Tensor]
+) -> dict[str, PackedWeight]:
+    """Take the packed weights out of `tensors`, and decode them."""
+    packed = {}
+    for key, record in manifest.weights.items():
+        data = tensors.pop(key).numpy().tobytes()
+        try:
+            packed[key] = decode_weight(record, data)
+        except DamagedError as error:
+            raise container.damaged(path, f'"{key}": {error}') from error
+    return packed
 
 
 def _restore_eval_modes(model: nn.Module, manifest: Manifest) -> None:

@@ -13,14 +13,17 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from runner.compression.attached.report import ModuleStatus
+from runner.compression.format.edits import EditRecords
 from runner.compression.format.storage import WeightRecord
 from runner.compression.tensor.packed import PackedInput
 from runner.errors import UserError
 from runner.parsing.schema import Positive, structure
 from runner.system.atomic import atomic_path
 
-FORMAT = 1
+# The newest version. A file gets the oldest that can hold it: see `format_version`.
+FORMAT = 2
 KEY = "shrink_runner"
+_VERSION_1_WEIGHTS = ("weight", "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 @attrs.frozen(kw_only=True)
@@ -40,12 +43,25 @@ class ModuleRecord(ModuleStatus):
 
 @attrs.frozen(kw_only=True)
 class Manifest:
-    """`weights` says which tensors are packed. `ties` maps a key to the one that is stored."""
+    """`weights` says which tensors are packed. `ties` maps a key to the one that is stored.
 
+    All other fields describe the model as it is after `edits`.
+    """
+
+    edits: EditRecords = attrs.field(factory=dict)
     modules: dict[str, ModuleRecord] = attrs.field(factory=dict)
     weights: dict[str, WeightRecord] = attrs.field(factory=dict)
     ties: dict[str, str] = attrs.field(factory=dict)
     metadata: dict[str, Any] = attrs.field(factory=dict)
+
+
+def format_version(manifest: Manifest) -> int:
+    """Return the oldest version whose readers can load this file."""
+    parameter_names = {key.rpartition(".")[2] for key in manifest.weights}
+    has_recurrent_weights = not parameter_names.issubset(_VERSION_1_WEIGHTS)
+    if manifest.edits or has_recurrent_weights:
+        return 2
+    return 1
 
 
 def _compact_json(data: Any) -> str:
@@ -78,7 +94,8 @@ def write(path: Path, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
         body = json.loads(_compact_json(fields))
     except TypeError as error:
         raise UserError(f"metadata: it must be plain JSON data ({error}).") from error
-    text = _compact_json({"format": FORMAT, "checksum": _checksum(body, tensors), **body})
+    version = format_version(manifest)
+    text = _compact_json({"format": version, "checksum": _checksum(body, tensors), **body})
     # One metadata key only: safetensors writes several in a random order.
     content = safetensors.torch.save(tensors, {KEY: text})
     with atomic_path(path) as partial:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from runner.compression.format import masks, streams
 from runner.compression.format.streams import DamagedError, frame, unframe
-from runner.compression.tensor.packed import PackedWeight, codes_or_values
+from runner.compression.tensor.packed import PackedWeight, codes_or_values, row_count
 from runner.parsing.schema import Count, Positive, Range
 
 # The first byte of stored numbers is an index into this.
@@ -27,7 +27,7 @@ class WeightRecord:
 
     shape: tuple[Positive, ...]
     bits: Annotated[int, Range(1, 32)]
-    axis: Annotated[int, Range(0, 1)] = 0
+    axis: Annotated[int, Range(-2, 1)] = 0
     kept: Count | None = None
     table: tuple[Positive, ...] | None = None
     table_rows: Positive | None = None
@@ -82,7 +82,7 @@ def _shape_of(part: Tensor | None) -> tuple[int, ...] | None:
 
 def decode_weight(record: WeightRecord, data: bytes) -> PackedWeight:
     """Expand a weight. The caller has checked that the model holds one of `record.shape`."""
-    rows = record.shape[record.axis]
+    rows = row_count(record.shape, record.axis)
     columns = math.prod(record.shape) // rows
     _refuse_oversized_parts(record, rows, columns)
     try:

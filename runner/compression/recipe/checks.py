@@ -7,7 +7,7 @@ from torch.nn.parameter import is_lazy
 
 from runner.compression.recipe import rules
 from runner.compression.recipe.config import OptimizationConfig
-from runner.compression.tensor.layers import SUPPORTED_NAMES, unsupported_reason
+from runner.compression.tensor.layers import SUPPORTED_NAMES, raw_candidates, unsupported_reason
 from runner.errors import suggest
 
 
@@ -40,7 +40,7 @@ def _unmatched_names(modules: Mapping[str, nn.Module], config: OptimizationConfi
             yield f"{path} matches no module.{suggest(pattern, known)}"
         elif rule and all(unsupported_reason(module) for module in found):
             yield (
-                f"{path} matches no module that can be compressed: {unsupported_reason(found[0])}. "
+                f"{path} matches no module that can be compressed: {_reason(found[0])}. "
                 "Remove the rule, or set it to null."
             )
 
@@ -55,4 +55,11 @@ def _unmatched_types(modules: Mapping[str, nn.Module], config: OptimizationConfi
             known = sorted({*SUPPORTED_NAMES, *(cls.__name__ for cls in classes)})
             yield f"{path}: no module is of this type.{suggest(key, known)}"
         elif found and rule and all(unsupported_reason(module) for module in found):
-            yield f"{path}: {unsupported_reason(found[0])}. Remove the rule, or set it to null."
+            yield f"{path}: {_reason(found[0])}. Remove the rule, or set it to null."
+
+
+def _reason(module: nn.Module) -> str:
+    reason = str(unsupported_reason(module))
+    if raw_candidates(module):
+        return f"{reason}, and no calibration batch showed a matrix of its own in use as a weight"
+    return reason

@@ -1,17 +1,20 @@
 """Work out what a config would do to a model, without changing anything."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import attrs
 from torch import nn
 
+from runner.compression.attached.edits import Edits, Snapshot, edits_of
 from runner.compression.attached.report import ModuleReport, ModuleStatus, own_tensors
 from runner.compression.attached.shadow import latent, stacks_of
 from runner.compression.methods import Codec, Method, Pruner
 from runner.compression.recipe import checks, rules
 from runner.compression.recipe.config import OptimizationConfig, Rule
+from runner.compression.recipe.passes import apply_passes
 from runner.compression.recipe.ties import ParameterUses, Site, parameter_uses
+from runner.compression.tensor.calls import Inputs
 from runner.compression.tensor.layers import unsupported_reason
 from runner.errors import UserError, refuse
 
@@ -47,11 +50,15 @@ class WeightPlan:
 
 @attrs.frozen
 class Plan:
-    """`modules` has a row for each module with parameters; `bytes` predicts the file's size."""
+    """`modules` has a row for each module with parameters; `bytes` predicts the file's size.
+
+    Rows and targets describe the model as it is after `edits`.
+    """
 
     modules: tuple[ModuleReport, ...]
     bytes: int
     targets: tuple[WeightPlan, ...]
+    edits: Edits = attrs.field(factory=dict)
 
 
 @attrs.define
@@ -65,12 +72,39 @@ class _ModulePlan:
     notes: list[str] = attrs.field(factory=list)
 
 
-def make_plan(model: nn.Module, config: OptimizationConfig, *, has_calibration: bool) -> Plan:
-    """Return the plan, or raise one `UserError` with every problem."""
+def make_plan(
+    model: nn.Module,
+    config: OptimizationConfig,
+    *,
+    has_calibration: bool,
+    batches: Iterable[Inputs] | None = None,
+    keep_float: Collection[str] = (),
+) -> Plan:
+    """Return the plan, or raise one `UserError` with every problem.
+
+    Args:
+        batches: the model is run on the first, if it may have raw weights.
+        keep_float: the names of modules that stay float whatever their rule.
+    """
     refuse(checks.model_problems(model))
+    snapshot = Snapshot(model)
+    try:
+        edits = apply_passes(model, config, batches, keep_float=keep_float)
+        plan = _plan_edited(model, config, has_calibration, keep_float)
+    finally:
+        snapshot.restore()
+    return attrs.evolve(plan, edits=edits)
+
+
+def _plan_edited(
+    model: nn.Module, config: OptimizationConfig, has_calibration: bool, keep_float: Collection[str]
+) -> Plan:
     problems = [*config.conflicts(), *checks.unmatched_rules(model, config)]
     entries = _match_modules(model, config, problems)
     by_name = {entry.name: entry for entry in entries}
+    for name in by_name.keys() & keep_float:
+        by_name[name].match = attrs.evolve(by_name[name].match, config=None)
+        by_name[name].skipped = "it is float in the checkpoint"
 
     targets = []
     for uses in parameter_uses(model, [(entry.name, entry.module) for entry in entries]):
@@ -109,6 +143,7 @@ def _match_modules(
             )
             break
         entry = _ModulePlan(name, module, match, _skip_reason(module, match))
+        entry.notes.extend(filter(None, (edit.note() for edit in edits_of(module))))
         if module in entries:
             problems.extend(_tie_problems([entries[module], entry]))
         else:

@@ -22,17 +22,25 @@ from runner.compression.runtime.dispatch import (
     KernelCall,
     ModuleRuntime,
     has_own_forward,
+    in_float32,
     install,
     reference_forward,
     runtime_of,
     uninstall,
 )
 from runner.compression.runtime.fusion import adapt_blocks
-from runner.compression.runtime.kernels import Kernel, KernelChoice, KernelLayer, overrides
+from runner.compression.runtime.kernels import (
+    NO_KERNEL_REASONS,
+    Kernel,
+    KernelChoice,
+    KernelLayer,
+    overrides,
+)
 from runner.compression.runtime.modes import RuntimeMode, current_mode, single_mode
 from runner.compression.tensor.calls import Inputs, call
 from runner.compression.tensor.layers import Layer, layers_of
 from runner.compression.tensor.packed import PackedWeight
+from runner.compression.tensor.precision import HALF_TYPES
 from runner.errors import UserError
 
 M = TypeVar("M", bound=nn.Module)
@@ -286,9 +294,12 @@ def _join_reasons(names_by_reason: dict[str, list[str]], mode: RuntimeMode) -> s
 
 def _kernel_forward(kernel: Kernel, layer: KernelLayer) -> Forward:
     parameters = list(layer.module.parameters())
+    run: Forward = kernel.forward
+    if kernel.float32_only and layer.packed.dtype in HALF_TYPES:
+        run = partial(in_float32, kernel.forward, layer.packed.dtype)
     if kernel.transforms_input:
-        return KernelCall(kernel.forward, parameters).forward
-    return KernelCall(kernel.forward, parameters, layer.input).forward
+        return KernelCall(run, parameters).forward
+    return KernelCall(run, parameters, layer.input).forward
 
 
 def _unsupported_reason(cls: type[Kernel], layer: KernelLayer, mode: RuntimeMode) -> str | None:
@@ -297,8 +308,8 @@ def _unsupported_reason(cls: type[Kernel], layer: KernelLayer, mode: RuntimeMode
         if mode == RuntimeMode.INFERENCE_AUTO:
             return "it only stores weights"
         return None
-    if layer.kind == "attention":
-        return "attention reads this weight itself, and calls no layer"
+    if layer.kind in NO_KERNEL_REASONS:
+        return NO_KERNEL_REASONS[layer.kind]
     if layer.kind == "transposed convolution" or isinstance(layer.module, nn.EmbeddingBag):
         return f"kernels do not compute {type(layer.module).__name__}"
     if has_own_forward(layer.module):

@@ -155,6 +155,13 @@ class KernelCall:
         return self.run(x)
 
 
+def in_float32(run: Callable[[Tensor], Tensor], dtype: torch.dtype, x: Tensor) -> Tensor:
+    """Run a float32 kernel in a layer of another `dtype`. Pickled models name this function."""
+    if x.dtype == dtype:
+        x = x.float()
+    return run(x).to(dtype)
+
+
 class Reference:
     """A module's own computation, input transform included, while kernels have that bypassed."""
 

@@ -22,6 +22,7 @@ from runner.compression.runtime.dispatch import (
 )
 from runner.compression.runtime.kernels import Fusion, Kernel, KernelChoice, overrides
 from runner.compression.runtime.modes import RuntimeMode
+from runner.compression.tensor.precision import half_type
 
 
 def adapt_blocks(module: nn.Module, mode: RuntimeMode, inside_sequence: bool = False) -> None:
@@ -179,7 +180,8 @@ def _flatten(sequence: nn.Module) -> Iterator[nn.Module]:
 def _fusing_kernels(module: nn.Module) -> dict[str, Kernel]:
     """Return those of the module's kernels that define `fuse`, by name."""
     runtime = runtime_of(module)
-    if runtime is None:
+    # A fusion takes float32, and would skip the rounding between 16-bit layers.
+    if runtime is None or half_type(module):
         return {}
     return {name: kernel for name, kernel in runtime.kernels.items() if overrides(kernel, "fuse")}
 

@@ -10,6 +10,13 @@ from runner.compression.runtime.modes import RuntimeMode
 from runner.compression.tensor.layers import Kind
 from runner.compression.tensor.packed import PackedInput, PackedWeight
 
+# The kinds of layer whose forward no kernel can replace. A kernel may still store their weights.
+NO_KERNEL_REASONS: dict[Kind, str] = {
+    "attention": "attention reads this weight itself, and calls no layer",
+    "recurrent": "kernels do not compute recurrent layers",
+    "raw": "the module reads this weight itself, and calls no layer",
+}
+
 
 @attrs.frozen(eq=False)
 class KernelLayer:
@@ -45,12 +52,15 @@ class Kernel:
         transforms_input: it applies `layer.input` itself. Otherwise that is done before the call.
         computes: false for a kernel that only stores the weight, which the module's own forward
             then decodes on each call. Such a kernel needs no `forward`, and fits any layer.
+        float32_only: in a 16-bit layer, it is given a float32 copy of the input, and its output
+            is rounded to the layer's type.
     """
 
     modes: ClassVar[int] = RuntimeMode.CPU | RuntimeMode.INFERENCE_AUTO
     priority: ClassVar[int] = 0
     transforms_input: ClassVar[bool] = False
     computes: ClassVar[bool] = True
+    float32_only: ClassVar[bool] = False
 
     @classmethod
     def refusal(cls, layer: KernelLayer) -> str | None:

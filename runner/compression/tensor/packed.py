@@ -8,13 +8,28 @@ import torch
 from torch import Tensor
 
 
+def row_count(shape: tuple[int, ...], axis: int) -> int:
+    """Count the rows of a weight's matrix. See `to_matrix`."""
+    if axis < 0:
+        return math.prod(shape[:-2]) * shape[axis]
+    return shape[axis]
+
+
 def to_matrix(weight: Tensor, axis: int) -> Tensor:
-    """View a weight as [rows, columns], with one row per output channel."""
+    """View a weight as [rows, columns], with one row per output channel.
+
+    A negative `axis` means a stack of matrices on the last two axes, such as fused experts. The
+    rows of one matrix then follow those of the one before it.
+    """
+    if axis < 0:
+        return weight.movedim(axis, -2).flatten(0, -2)
     return weight.movedim(axis, 0).flatten(1)
 
 
 def from_matrix(matrix: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
     """Undo `to_matrix`, for a weight of `shape`."""
+    if axis < 0:
+        return matrix.reshape(*shape[:-2], shape[axis], -1).movedim(-2, axis)
     return matrix.reshape(shape[axis], *shape[:axis], *shape[axis + 1 :]).movedim(0, axis)
 
 
@@ -69,7 +84,7 @@ class PackedWeight:
     weight that is only pruned. Codes take a byte each here; files and kernels pack them to `bits`.
 
     Attributes:
-        shape, axis, dtype: the parameter's own shape, output axis and type.
+        shape, axis, dtype: the parameter's own shape, output axis (see `to_matrix`) and type.
         codes: uint8 [rows, columns], each below `2**bits`.
         values: float [rows, columns], in place of codes.
         table: [tables, 2**bits], float or int8. Row r uses table `r // table_rows`.
@@ -197,7 +212,7 @@ class PackedWeight:
     def _row_tables(self) -> Tensor:
         """Return the table of each row, as float32 [rows, 2**bits]."""
         assert self.table is not None
-        rows = torch.arange(self.shape[self.axis], device=self.table.device)
+        rows = torch.arange(row_count(self.shape, self.axis), device=self.table.device)
         table_of_row = rows // (self.table_rows or len(rows))
         return self.table.float()[table_of_row]
 

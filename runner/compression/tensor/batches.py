@@ -1,0 +1,58 @@
+"""Run a model on calibration batches, in the forms in which users pass them."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from runner.compression.tensor.calls import Inputs, call_arguments, map_tensors
+from runner.compression.tensor.precision import in_type_of
+from runner.errors import UserError
+
+
+def refuse_single_batch(batches: Iterable[Inputs]) -> None:
+    if isinstance(batches, Tensor | Mapping):
+        raise UserError("calibration: this is one batch. Pass an iterable of them: [batch].")
+
+
+def run_batch(model: nn.Module, batch: Inputs) -> Any:
+    """Call the model, with the batch on its device and in its type.
+
+    A pair that `forward` can't take is read as (inputs, labels).
+    """
+    if isinstance(batch, np.ndarray):
+        raise UserError("calibration: a batch is a numpy array. Use torch.from_numpy.")
+    if isinstance(batch, Mapping):
+        batch = dict(batch)
+    device = next(model.parameters()).device
+    batch = map_tensors(lambda tensor: tensor.to(device), batch)
+    batch = in_type_of(model, batch)
+
+    readings = [batch]
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        readings.append(batch[0])
+    for inputs in readings:
+        args, kwargs = call_arguments(inputs)
+        try:
+            inspect.signature(model.forward).bind(*args, **kwargs)
+        except TypeError as error:
+            reason = str(error)
+        else:
+            return model(*args, **kwargs)
+    raise UserError(
+        f"calibration: a batch does not fit the model's forward ({reason}). Give a tensor, "
+        "a tuple of its arguments, or a dict of its keyword arguments."
+    )
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode, and afterwards give each module its training flag back."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        model.eval()
+        yield
