@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -14,7 +14,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from runner.compression.attached.edits import Snapshot, apply_edits
 from runner.compression.attached.report import ModuleStatus, set_status
 from runner.compression.attached.shadow import (
-    STACK,
     latent,
     set_stack,
     set_transform,
@@ -122,20 +121,6 @@ def attach(model: nn.Module, plan: Plan) -> None:
             if transform:
                 set_transform(module, transform.to(device))
                 stack.transforms.append(transform)
-
-
-def float_in_checkpoint(plan: Plan, state_keys: Collection[str]) -> set[str]:
-    """Name the modules that the plan compresses, but that have no stack in a saved state dict.
-
-    A fine-tuning that an earlier version began goes on with the layers that it had.
-    """
-    names = set()
-    for target in plan.targets:
-        for site in target.sites:
-            key = f"{site.module}.{site.parameter}{STACK}.clock".removeprefix(".")
-            if key not in state_keys:
-                names.add(site.module)
-    return names
 
 
 def _input_transform(codec: Codec | None, site: Site) -> InputTransform | None:

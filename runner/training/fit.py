@@ -80,12 +80,17 @@ def recipe_model(workload: Workload, fit: Fit, checkpoint: CheckpointInfo | None
         model = workload.models.load(None)
     else:
         model = workload.models.load(fit.baseline)
-    attach(model, make_plan(model, recipe, has_calibration=True))
+    state = None
+    if checkpoint is not None:
+        state = files.read(checkpoint.path)["state_dict"]
+    examples = [workload.samples.example(2)]
+    plan = make_plan(model, recipe, has_calibration=True, batches=examples, saved_keys=state)
+    attach(model, plan)
 
     if checkpoint is None:
         calibrate(model, workload.samples.calibration(), training=True)
     else:
-        state = files.read(checkpoint.path)["state_dict"]
+        assert state is not None
         load_checkpoint_state(model, state, checkpoint)
     return model
 

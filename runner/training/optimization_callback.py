@@ -129,7 +129,9 @@ class OptimizationCallback(Callback):
 
         def configure_model() -> None:
             build_layers()
-            plan = make_plan(module, self.config, has_calibration=True)
+            # Batches that can be read only once are kept for calibration.
+            batches = None if isinstance(self._calibration, Iterator) else self._calibration
+            plan = make_plan(module, self.config, has_calibration=True, batches=batches)
             if self._trains:
                 attach(module, plan)
             self._planned = True

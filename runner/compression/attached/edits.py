@@ -84,7 +84,7 @@ class Snapshot:
 
 
 def _containers_of(module: nn.Module) -> list[Any]:
-    """List the module's `__dict__`, and the private dicts, sets and lists that torch keeps in it."""
+    """List the module's `__dict__`, and the private dicts, sets and lists in it."""
     private = [value for key, value in vars(module).items() if key.startswith("_")]
     return [vars(module), *(value for value in private if type(value) in _CONTAINER_TYPES)]
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from runner.compression.attached.edits import Edits, Snapshot, edits_of
 from runner.compression.attached.report import ModuleReport, ModuleStatus, own_tensors
-from runner.compression.attached.shadow import latent, stacks_of
+from runner.compression.attached.shadow import STACK, latent, stacks_of
 from runner.compression.methods import Codec, Method, Pruner
 from runner.compression.recipe import checks, rules
 from runner.compression.recipe.config import OptimizationConfig, Rule
@@ -78,22 +78,44 @@ def make_plan(
     *,
     has_calibration: bool,
     batches: Iterable[Inputs] | None = None,
-    keep_float: Collection[str] = (),
+    saved_keys: Collection[str] | None = None,
 ) -> Plan:
     """Return the plan, or raise one `UserError` with every problem.
 
     Args:
         batches: the model is run on the first, if it may have raw weights.
-        keep_float: the names of modules that stay float whatever their rule.
+        saved_keys: of a state dict from fine-tuning that the model is about to load. The first
+            release compressed fewer kinds of weight, and its checkpoints go on as they began.
     """
     refuse(checks.model_problems(model))
-    snapshot = Snapshot(model)
-    try:
-        edits = apply_passes(model, config, batches, keep_float=keep_float)
-        plan = _plan_edited(model, config, has_calibration, keep_float)
-    finally:
-        snapshot.restore()
-    return attrs.evolve(plan, edits=edits)
+
+    def plan_with(keep_float: Collection[str]) -> Plan:
+        snapshot = Snapshot(model)
+        try:
+            edits = apply_passes(model, config, batches, keep_float=keep_float)
+            plan = _plan_edited(model, config, has_calibration, keep_float)
+        finally:
+            snapshot.restore()
+        return attrs.evolve(plan, edits=edits)
+
+    plan = plan_with(())
+    if saved_keys is not None:
+        float_modules = _float_in_first_release(plan, saved_keys)
+        if float_modules:
+            return plan_with(float_modules)
+    return plan
+
+
+def _float_in_first_release(plan: Plan, saved_keys: Collection[str]) -> set[str]:
+    """Name the recurrent and the edited modules that have no stack among `saved_keys`."""
+    names = set()
+    for target in plan.targets:
+        for site in target.sites:
+            key = f"{site.module}.{site.parameter}{STACK}.clock".removeprefix(".")
+            is_newer = site.layer.kind == "recurrent" or site.module in plan.edits
+            if is_newer and key not in saved_keys:
+                names.add(site.module)
+    return names
 
 
 def _plan_edited(
@@ -103,8 +125,9 @@ def _plan_edited(
     entries = _match_modules(model, config, problems)
     by_name = {entry.name: entry for entry in entries}
     for name in by_name.keys() & keep_float:
-        by_name[name].match = attrs.evolve(by_name[name].match, config=None)
-        by_name[name].skipped = "it is float in the checkpoint"
+        entry = by_name[name]
+        entry.match = attrs.evolve(entry.match, config=None)
+        entry.skipped = "it is float in the checkpoint that fine-tuning went on from"
 
     targets = []
     for uses in parameter_uses(model, [(entry.name, entry.module) for entry in entries]):

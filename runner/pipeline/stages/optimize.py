@@ -7,6 +7,7 @@ from torch import nn
 
 from runner.compression.lifecycle import compress, finalize
 from runner.compression.recipe.config import OptimizationConfig
+from runner.compression.recipe.passes import apply_passes
 from runner.compression.runtime.modes import RuntimeMode, change_mode
 from runner.data.batches import seed_everything
 from runner.exporting.check import output_error
@@ -76,6 +77,8 @@ def _pack(
         log.info("Compressing")
         with change_mode(RuntimeMode.DEFAULT):
             model = workload.models.load(baseline)
+            # Data without a training split gives `compress` no batch to watch.
+            apply_passes(model, recipe, [workload.samples.example(2)])
             compress(model.eval(), recipe, workload.samples.calibration())
     save_packed(model, run.packed, workload.data)
 

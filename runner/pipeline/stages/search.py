@@ -17,6 +17,7 @@ from runner.compression.recipe.config import (
     ModuleOptimizationConfig,
     OptimizationConfig,
 )
+from runner.compression.recipe.passes import apply_passes
 from runner.compression.runtime.modes import RuntimeMode, change_mode
 from runner.config.settings import Settings
 from runner.errors import UserError
@@ -81,6 +82,7 @@ class RecipeSearch:
                 "optimization=auto measures on training batches, but the data has no "
                 "train_dataloader."
             )
+        apply_passes(model, None, [self.workload.samples.example(2)])
         if not uncovered_units(model, self.own_rules):
             raise UserError(
                 "optimization=auto has nothing to choose: every module that can be compressed has "
@@ -132,9 +134,10 @@ class RecipeSearch:
         # 1. Measure what each candidate does to each unit alone.
         model = self.workload.models.load(baseline).eval()
         cache = MeasurementCache.of(self.settings, model)
+        float_size = original_bytes(model)
+        apply_passes(model, None, [self.workload.samples.example(2)])
         units = uncovered_units(model, self.own_rules)
         recipes = RecipeBuilder(model, self.own_rules)
-        float_size = original_bytes(model)
         table = self._measure_options(model, units, cache)
         del model
 
