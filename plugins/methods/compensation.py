@@ -22,8 +22,8 @@ def unsupported_reason(layer: Layer, algorithm: str) -> str | None:
         return f"{algorithm} does not serve transposed convolutions"
     if layer.columns > _MAX_COLUMNS:
         return f"{algorithm} takes at most {_MAX_COLUMNS} inputs per output, not {layer.columns}"
-    if layer.hidden_input:
-        return f"{algorithm} needs the layer's inputs, and {layer.hidden_input}"
+    if layer.unseen_input:
+        return f"{algorithm} needs the layer's inputs, and {layer.unseen_input}"
     return None
 
 

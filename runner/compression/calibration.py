@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.compression.attached.shadow import input_keyword, transform_of
+from runner.compression.attached.shadow import input_of, transform_of
 from runner.compression.attached.weights import AttachedWeight
 from runner.compression.methods import CalibrationStats
 from runner.compression.tensor.batches import evaluating, refuse_single_batch, run_batch
 from runner.compression.tensor.calls import Inputs, main_output
 from runner.compression.tensor.packed import to_matrix
+from runner.compression.tensor.recurrent import step_inputs
 from runner.console.progress import track
 from runner.errors import UserError
 
@@ -130,13 +131,22 @@ class Calibrator:
         """Put the model in eval mode, and pass each input of these weights to `observe`."""
 
         def hook(
-            weight: AttachedWeight, name: str, module: nn.Module, args: Any, kwargs: Any
+            weight: AttachedWeight,
+            name: str,
+            parameter: str,
+            module: nn.Module,
+            args: Any,
+            kwargs: Any,
         ) -> None:
-            x = args[0] if args else kwargs[input_keyword(kwargs)]
-            x = x.detach()
+            self._calls[weight] = self._calls.get(weight, 0) + 1
+            if weight.stack.layer.kind == "recurrent":
+                x = step_inputs(module, parameter, args, kwargs)
+            else:
+                x = input_of(args, kwargs).detach()
+            if x is None:
+                return
             if x.is_nested:
                 x = torch.cat(x.unbind())
-            self._calls[weight] = self._calls.get(weight, 0) + 1
             if not x.is_floating_point() or not x.numel():
                 return
             if not torch.stack(x.aminmax()).isfinite().all():
@@ -149,9 +159,9 @@ class Calibrator:
 
         with evaluating(self._model), ExitStack() as undo:
             for weight in weights:
-                for name, module, _ in weight.sites:
+                for name, module, parameter in weight.sites:
                     if transform_of(module) or "hessian" in weight.stack.needs():
-                        site_hook = partial(hook, weight, name)
+                        site_hook = partial(hook, weight, name, parameter)
                         handle = module.register_forward_pre_hook(site_hook, with_kwargs=True)
                         undo.enter_context(handle)
             yield

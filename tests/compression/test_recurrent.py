@@ -10,8 +10,10 @@ import runner
 from runner.compression.attached.shadow import stacks_of
 from runner.compression.attached.weights import compressed_weights
 from runner.compression.format.file import describe
-from runner.compression.lifecycle import detach, finalize, set_step
+from runner.compression.lifecycle import attach, detach, finalize, set_step
+from runner.compression.recipe.plan import make_plan
 from runner.compression.runtime import convert as conversion
+from runner.compression.tensor.recurrent import step_inputs
 from tests.compression.zoo import everywhere, for_training, normal
 from tests.project.unusual import Cell, Recurrent
 
@@ -74,6 +76,37 @@ def test_each_training_step_computes_with_the_weights_of_that_step(kind):
     trained = model.eval()(IMAGES)
     finalize(model)
     torch.testing.assert_close(model(IMAGES), trained)
+
+
+def test_calibration_sees_what_each_weight_multiplies():
+    deep = nn.LSTM(8, 5, num_layers=2, bidirectional=True)
+    first = nn.LSTM(8, 5, bidirectional=True)
+    first.load_state_dict(deep.state_dict(), strict=False)
+    x, state = IMAGES[:, 0], (normal(4, 8, 5), normal(4, 8, 5, seed=1))
+    between, _ = first(x, (state[0][:2], state[1][:2]))
+    expected = {
+        "weight_ih_l0_reverse": x,
+        "weight_hh_l0": between[..., :5],
+        "weight_ih_l1": between,
+        "weight_hh_l1_reverse": deep(x, state)[0][..., 5:],
+    }
+    attach(deep, make_plan(deep, runner.OptimizationConfig(**INT3), has_calibration=True))
+    for name, inputs in expected.items():
+        torch.testing.assert_close(step_inputs(deep, name, (x,), {"hx": state}), inputs)
+
+
+@pytest.mark.parametrize("build", [lambda: Recurrent("GRU", 32, num_layers=2), Cell])
+def test_gptq_beats_rounding(build):
+    images = normal(200, 1, 8, 3) @ normal(3, 8, seed=1)
+    errors = {}
+    for algorithm in ("round", "gptq"):
+        torch.manual_seed(0)
+        model = build()
+        expected = model(images[100:])
+        rule = {"quantize": {"bits": 3, "algorithm": algorithm}}
+        runner.compress(model, {"module_name_configs": {"rnn": rule}}, [images[:100]])
+        errors[algorithm] = (model(images[100:]) - expected).norm()
+    assert errors["gptq"] < 0.7 * errors["round"]
 
 
 def test_copies_modes_and_packed_sequences_give_the_same(monkeypatch):

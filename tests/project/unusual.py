@@ -7,9 +7,9 @@ from torch.nn import functional as F
 
 
 class Recurrent(nn.Module):
-    def __init__(self, kind="GRU", hidden=96, **options):
+    def __init__(self, kind="GRU", hidden=96, inputs=8, **options):
         super().__init__()
-        self.rnn = getattr(nn, kind)(8, hidden, batch_first=True, **options)
+        self.rnn = getattr(nn, kind)(inputs, hidden, batch_first=True, **options)
         width = (self.rnn.proj_size or hidden) * (1 + self.rnn.bidirectional)
         self.head = nn.Linear(width, 10)
 

@@ -73,13 +73,18 @@ class Layer:
 
     @property
     def hidden_input(self) -> str | None:
-        """Why the input that this weight multiplies can't be seen or changed; None if it can."""
+        """Why the input that this weight multiplies can't be changed; None if it can."""
+        if self.kind == "recurrent":
+            return "a recurrent layer does not expose the inputs of its steps"
+        return self.unseen_input
+
+    @property
+    def unseen_input(self) -> str | None:
+        """Why calibration can't even measure that input; None if it can."""
         if self.kind == "embedding":
             return "an embedding's input is indices"
         if self.kind == "attention":
             return "attention does not expose the inputs of its projections"
-        if self.kind == "recurrent":
-            return "a recurrent layer does not expose the inputs of its steps"
         if self.kind == "raw":
             return "the module passes this weight to a function itself"
         return None

@@ -95,7 +95,7 @@ def test_all_problems_come_in_one_message_with_their_paths():
             "globl_config": None,
             "as_dict": 1,
             "global_config": {"quantize": {"bits": 4.9, "symmetric": "false", "group": 2}},
-            "module_type_configs": {"LSTM": bits(4), "Linear": {"prune": {"sparsity": 1}}},
+            "module_type_configs": {"Bilinear": bits(4), "Linear": {"prune": {"sparsity": 1}}},
             "module_name_configs": {
                 "a": {"quantise": {"bits": 4}},
                 "b": {"c": bits(9)},
@@ -112,7 +112,7 @@ def test_all_problems_come_in_one_message_with_their_paths():
         "optimization.global_config.quantize.bits: 4.9 is not a whole number",
         'optimization.global_config.quantize.symmetric: "false" is not true or false',
         'optimization.global_config.quantize.group: unknown key. Did you mean "group_size"',
-        "optimization.module_type_configs.LSTM: LSTM can't be compressed",
+        "optimization.module_type_configs.Bilinear: Bilinear can't be compressed",
         "optimization.module_type_configs.Linear.prune.sparsity: 1.0 is out of range",
         'optimization.module_name_configs.a.quantise: unknown method. Did you mean "quantize"',
         "optimization.module_name_configs.b.c.quantize.bits: 9 is out of range",

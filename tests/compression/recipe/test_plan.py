@@ -22,18 +22,20 @@ def rows(model, *sections, has_calibration=True):
 def test_every_module_with_parameters_has_a_method_or_a_reason():
     model = zoo()
     model.memory = nn.LSTM(3, 3)
+    model.pair = nn.Bilinear(3, 3, 3)
     model.normed = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
     model.limited = nn.Embedding(3, 3, max_norm=1)
     plan = rows(model, INT8, {"Conv3d": {"palettize": {"bits": 2}}}, {"mix": None})
-    assert set(plan) >= {name.rpartition(".")[0] for name, _ in model.named_parameters()}
+    owners = {name.rpartition(".")[0] for name, _ in model.named_parameters()}
+    assert owners - set(plan) == {"normed.parametrizations.weight"}
     assert all(bool(row.methods) != bool(row.skipped) for row in plan.values())
-    assert "LSTM is not a supported" in plan["memory"].skipped
-    assert "parametrization" in plan["normed"].skipped
+    assert "Bilinear is not a supported" in plan["pair"].skipped
+    assert plan["memory"].bits == plan["normed"].bits == 8
     assert "max_norm" in plan["limited"].skipped
     assert (plan["mix"].rule, plan["mix"].bits) == ("name:mix", 32)
     assert (plan["conv3d"].rule, plan["conv3d"].bits) == ("type:Conv3d", 2)
     assert {name for name, row in plan.items() if row.note} == {
-        *("embed", "bag", "cross", "cross.out_proj"),
+        *("embed", "bag", "cross", "cross.out_proj", "memory", "normed"),
         *("block.self_attn", "block.self_attn.out_proj"),
     }
     assert type(model.conv2d) is nn.Conv2d
