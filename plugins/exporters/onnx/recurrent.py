@@ -27,6 +27,8 @@ _GATE_ORDER = int64(0, 3, 1, 2)
 _REARRANGING = ("Slice", "Split", "Concat", "Unsqueeze", "Reshape")
 # The relative error of a layer's outputs at which it stays float.
 _MAX_ERROR = 0.03
+# Below this hidden size, rounding the state takes longer than the integer product saves.
+_MIN_HIDDEN_SIZE = 64
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -114,6 +116,8 @@ def _unsupported_reason(layer: RecurrentLayer) -> str | None:
             return "integer kernels take one scale per channel, not per group"
         if _integer_weight(layer, weight).zero_point.any():
             return "onnxruntime's integer LSTM needs symmetric weights"
+    if layer.weight.rows < 4 * _MIN_HIDDEN_SIZE:
+        return f"the integer LSTM is slower than float below a hidden size of {_MIN_HIDDEN_SIZE}"
     return None
 
 

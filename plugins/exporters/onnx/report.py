@@ -40,6 +40,8 @@ def build_report(
         if kernel is None:
             kernel = layer.node.op_type
             unfused.setdefault(layer.module, _unfused_reason(layer))
+        if isinstance(layer, RecurrentLayer) and layer.float_reason:
+            unfused[layer.module] = layer.float_reason
         module_kernels = kernels.setdefault(layer.module, [])
         if kernel not in module_kernels:
             module_kernels.append(kernel)
@@ -75,8 +77,6 @@ def _packed_kernel(layer: GraphLayer, op_types: list[str]) -> str | None:
 
 
 def _unfused_reason(layer: GraphLayer) -> str:
-    if isinstance(layer, RecurrentLayer) and layer.float_reason:
-        return layer.float_reason
     if layer.node.op_type == "Gather":
         return "its table is decoded when the file loads"
     reason = integer_unsupported_reason(layer)

@@ -87,6 +87,7 @@ class WithState(Recurrent):
     ("build", "reason"),
     [
         (lambda: WithState("LSTM", 8, num_layers=2, bidirectional=True, proj_size=5), "projection"),
+        (lambda: Recurrent("LSTM", 16, bias=False), "slower than float"),
         (lambda: Recurrent("GRU", 16, bidirectional=True), "no integer GRU"),
         (lambda: Recurrent("RNN", 16), "share a weight"),
         (lambda: Cell("LSTMCell"), "share a weight"),
