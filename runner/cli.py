@@ -17,12 +17,13 @@ from hydra.utils import get_method
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.settings import check, resolved
+from runner.config.settings import Settings, check, resolved
 from runner.console import ConsoleHandler, print_error
 from runner.errors import UserError
 from runner.hydra_app import unused_overrides
 from runner.hydra_app.compose import PRIMARY, make_hydra
 from runner.pipeline.tasks import execute
+from runner.runs.digests import one_snapshot
 from runner.runs.directory import RunDirectory, directory_for
 from runner.runs.result import Invocation
 from runner.sweeps.jobs import Task
@@ -122,10 +123,21 @@ def _single(hydra: Hydra, name: str, args: argparse.Namespace) -> None:
     if settings.task in ("plan", "report"):
         execute(config, Invocation())
         return
+    with one_snapshot():
+        _in_directory(hydra, config, settings, name, _task(args))
+
+
+def _in_directory(
+    hydra: Hydra, config: DictConfig, settings: Settings, name: str, task: Task
+) -> None:
     run = RunDirectory(directory_for(settings))
+    if run.is_read_only():
+        # Hydra would write its log and its own copy of the config there.
+        execute(config, Invocation())
+        return
     is_new = not run.path.exists()
     with run.locked():
-        error = _run(hydra, name, config, _task(args))
+        error = _run(hydra, name, config, task)
         if isinstance(error, UserError) and is_new and run.state() is None:
             shutil.rmtree(run.path, ignore_errors=True)
     if error:

@@ -75,12 +75,13 @@ def _pack(
         model, outcome = _finetune(run, baseline, recipe, fitter)
     else:
         log.info("Compressing")
+        device = fitter.trainers.device()
         with change_mode(RuntimeMode.DEFAULT):
             model = workload.models.load(baseline)
             # Data without a training split gives `compress` no batch to watch.
             apply_passes(model, recipe, [workload.samples.example(2)])
-            compress(model.eval(), recipe, workload.samples.calibration())
-    save_packed(model, run.packed, workload.data)
+            compress(model.to(device).eval(), recipe, workload.samples.calibration(device))
+    save_packed(model.cpu(), run.packed, workload.data)
 
     saved_outputs = _repeatable_outputs(model, workload)
     del model
@@ -124,6 +125,6 @@ def _finetune(
     if newest is None or not (newest.stopped or position.epoch > fit.last_epoch):
         log.info("Fine-tuning at epoch %d, batch %d", position.epoch, position.batch)
         newest = fitter.run_fit(fit)
-    model = recipe_model(fitter.workload, fit, newest)
+    model = recipe_model(fitter.workload, fit, newest, fitter.trainers.device())
     finalize(model.eval())
     return model, outcome
