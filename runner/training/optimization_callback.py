@@ -13,9 +13,10 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveragi
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 
+from runner.compression.attached.edits import Snapshot
 from runner.compression.lifecycle import attach, calibrate, compress, detach, finalize, set_step
 from runner.compression.recipe.config import OptimizationConfig
-from runner.compression.recipe.plan import make_plan
+from runner.compression.recipe.plan import Plan, float_in_first_release, make_plan
 from runner.compression.tensor.calls import Inputs
 from runner.errors import UserError
 from runner.workload.lightning.forward_discovery import find_route
@@ -130,14 +131,34 @@ class OptimizationCallback(Callback):
 
         def configure_model() -> None:
             build_layers()
-            # Batches that can be read only once are kept for calibration.
-            batches = None if isinstance(self._calibration, Iterator) else self._calibration
-            plan = make_plan(module, self.config, has_calibration=True, batches=batches)
+            plan = self._plan(module)
             if self._trains:
-                attach(module, plan)
+                self._attach(module, plan)
             self._planned = True
 
         return configure_model
+
+    def _plan(self, module: LightningModule, state: Mapping[str, Any] | None = None) -> Plan:
+        # Batches that can be read only once are kept for calibration.
+        batches = None if isinstance(self._calibration, Iterator) else self._calibration
+        return make_plan(
+            module, self.config, has_calibration=True, batches=batches, saved_keys=state
+        )
+
+    def _attach(self, module: LightningModule, plan: Plan) -> None:
+        """Attach the plan. If a checkpoint of the first release follows, attach what fits that."""
+        hook = module.on_load_checkpoint
+
+        def on_load_checkpoint(content: Any) -> None:
+            if float_in_first_release(plan, content["state_dict"]):
+                float_module.restore()
+                attach(module, self._plan(module, content["state_dict"]))
+            hook(content)
+
+        assert self._hooks is not None
+        self._hooks.enter_context(replaced(module, "on_load_checkpoint", on_load_checkpoint))
+        float_module = Snapshot(module)
+        attach(module, plan)
 
     def _reattach(self, module: LightningModule, hook: Callable[[Any], None], content: Any) -> None:
         """Make the weights trainable again while a checkpoint loads.
@@ -145,7 +166,7 @@ class OptimizationCallback(Callback):
         A checkpoint from the fit holds trainable stacks, which the fit's end has frozen since.
         """
         detach(module)
-        attach(module, make_plan(module, self.config, has_calibration=True))
+        attach(module, self._plan(module, content["state_dict"]))
         hook(content)
         assert self._hooks is not None
         self._hooks.callback(finalize, module)

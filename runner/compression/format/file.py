@@ -3,16 +3,15 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import attrs
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from runner.compression.attached.edits import apply_edits, undone_on_error
+from runner.compression.attached.edits import undone_on_error
 from runner.compression.attached.frozen import FrozenWeight
 from runner.compression.attached.report import (
     ModuleReport,
@@ -24,8 +23,9 @@ from runner.compression.attached.report import (
 from runner.compression.attached.shadow import latent, stacks_of, uncompiled
 from runner.compression.attached.weights import compressed_weights, install
 from runner.compression.format import manifest as container
-from runner.compression.format.edits import read_edits, record_edits
+from runner.compression.format.edits import record_edits
 from runner.compression.format.manifest import Manifest, ModuleRecord
+from runner.compression.format.matching import check_fit, repeat_edits, untied_state
 from runner.compression.format.storage import WeightRecord, decode_weight, encode_weight
 from runner.compression.format.streams import DamagedError
 from runner.compression.runtime.convert import apply_current_mode
@@ -35,7 +35,6 @@ from runner.errors import UserError
 
 M = TypeVar("M", bound=nn.Module)
 FilePath = str | os.PathLike[str]
-_MAX_LISTED_MISMATCHES = 8
 # Only the length of a type's name matters here. Safetensors' other names are as long as "F32".
 _TYPE_NAMES = {torch.bfloat16: "BF16", torch.bool: "BOOL", torch.int8: "I8", torch.uint8: "U8"}
 
@@ -46,31 +45,10 @@ def _state_key(module: str, name: str) -> str:
     return f"{module}.{name}"
 
 
-def _untied_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Return the state dict with each tied tensor once, and a map of its other keys to that one."""
-    state = model.state_dict(keep_vars=True)
-    # A weight that a kernel holds is rebuilt for each key, so its parameter tells the tie.
-    owners = state | dict(model.named_parameters(remove_duplicate=False))
-    first_keys: dict[int, str] = {}
-    untied = {}
-    ties = {}
-    for key, tensor in state.items():
-        if not isinstance(tensor, Tensor):
-            raise UserError(f'"{key}" is not a tensor, and a packed file holds tensors only.')
-        if is_lazy(tensor) or tensor.is_meta:
-            raise UserError(f'"{key}" is lazy or on the meta device. Give it real values first.')
-        first_key = first_keys.setdefault(id(owners[key]), key)
-        if first_key == key:
-            untied[key] = tensor
-        else:
-            ties[key] = first_key
-    return untied, ties
-
-
 def save(model: nn.Module, path: FilePath, *, metadata: Mapping[str, Any] | None = None) -> None:
     """Write a compressed or float model, atomically. The same model gives the same bytes."""
     model = uncompiled(model)
-    state, ties = _untied_state(model)
+    state, ties = untied_state(model)
     weights: dict[str, WeightRecord] = {}
     inputs = {}
     for weight in compressed_weights(model):
@@ -144,8 +122,8 @@ def load(path: FilePath, model: M) -> M:
     if any(stacks_of(module) for module in target.modules()):
         raise UserError(f"{path}: the model is already compressed. Load into a fresh instance.")
     with undone_on_error(target):
-        _repeat_edits(path, target, manifest)
-        _refuse_mismatches(path, list(_mismatches(target, manifest, tensors)))
+        repeat_edits(path, target, manifest)
+        check_fit(path, target, manifest, tensors)
         packed = _pop_weights(path, manifest, tensors)
 
     _restore_eval_modes(target, manifest)
@@ -158,23 +136,6 @@ def load(path: FilePath, model: M) -> M:
     _install_weights(target, manifest, packed)
     apply_current_mode(target)
     return model
-
-
-def _repeat_edits(path: Path, model: nn.Module, manifest: Manifest) -> None:
-    """Make the edits that the saved model had. Raise at the first that does not fit."""
-    try:
-        edits = read_edits(manifest.edits)
-    except UserError as error:
-        cause = str(error).splitlines()[0].rstrip(".")
-        raise UserError(f"{path} can't be loaded: {cause}. Upgrade shrink-runner.") from error
-    modules = dict(model.named_modules())
-    for name, its_edits in edits.items():
-        if name not in modules:
-            _refuse_mismatches(path, [f'module "{name}" is not in the model'])
-        try:
-            apply_edits(modules[name], {"": its_edits})
-        except UserError as error:
-            _refuse_mismatches(path, [f'module "{name}": {error}'])
 
 
 def _pop_weights(
@@ -218,59 +179,6 @@ def _install_weights(model: nn.Module, manifest: Manifest, packed: dict[str, Pac
                 frozen[stored_key] = FrozenWeight(weight, parameter)
             if stored_key in frozen:
                 install(module, parameter_name, frozen[stored_key], record.input)
-
-
-def _refuse_mismatches(path: Path, mismatches: list[str]) -> None:
-    if not mismatches:
-        return
-    lines = mismatches[:_MAX_LISTED_MISMATCHES]
-    if len(mismatches) > len(lines):
-        lines.append(f"and {len(mismatches) - len(lines)} more")
-    listed = "".join(f"\n  {line}" for line in lines)
-    raise UserError(f"{path} does not fit this model. Build it as it was when saved.{listed}")
-
-
-def _mismatches(model: nn.Module, manifest: Manifest, tensors: dict[str, Tensor]) -> Iterator[str]:
-    """Yield a line for each way in which the file and the model differ."""
-    yield from _tensor_mismatches(model, manifest, tensors)
-    yield from _module_mismatches(model, manifest)
-
-
-def _tensor_mismatches(
-    model: nn.Module, manifest: Manifest, tensors: dict[str, Tensor]
-) -> Iterator[str]:
-    state, ties = _untied_state(model)
-    for key in (*state, *ties):
-        if key not in tensors and key not in manifest.ties:
-            yield f'"{key}" is missing from the file'
-    for key in (*tensors, *manifest.ties):
-        if key not in state and key not in ties:
-            yield f'"{key}" is not in the model'
-            continue
-        file_key = manifest.ties.get(key, key)
-        model_key = ties.get(key, key)
-        file_shape = list(tensors[file_key].shape)
-        if file_key in manifest.weights:
-            file_shape = list(manifest.weights[file_key].shape)
-        model_shape = list(state[model_key].shape)
-        if file_shape != model_shape:
-            yield f'"{key}" has shape {file_shape} in the file and {model_shape} in the model'
-        elif file_key != model_key:
-            yield f'"{key}" is tied to another tensor in only one of the two'
-
-
-def _module_mismatches(model: nn.Module, manifest: Manifest) -> Iterator[str]:
-    modules = dict(model.named_modules())
-    for name in manifest.modules:
-        if name not in modules:
-            yield f'module "{name}" is not in the model'
-    for key, record in manifest.weights.items():
-        name, _, parameter = key.rpartition(".")
-        if name not in modules:
-            continue
-        layer = layers_of(modules[name]).get(parameter)
-        if layer is None or layer.axis != record.axis or name not in manifest.modules:
-            yield f'"{key}" belongs to another kind of layer in the model'
 
 
 def read_metadata(path: FilePath) -> dict[str, Any]:
@@ -322,7 +230,7 @@ def stored_bytes(packed: PackedWeight) -> int:
 
 def float_bytes(model: nn.Module) -> int:
     """Compute the bytes of the float model as plain safetensors, with tied tensors once."""
-    state, _ = _untied_state(uncompiled(model))
+    state, _ = untied_state(uncompiled(model))
     header = {}
     data_bytes = 0
     # Safetensors stores the widest types first, and each type by name.

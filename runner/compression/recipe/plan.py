@@ -100,13 +100,13 @@ def make_plan(
 
     plan = plan_with(())
     if saved_keys is not None:
-        float_modules = _float_in_first_release(plan, saved_keys)
+        float_modules = float_in_first_release(plan, saved_keys)
         if float_modules:
             return plan_with(float_modules)
     return plan
 
 
-def _float_in_first_release(plan: Plan, saved_keys: Collection[str]) -> set[str]:
+def float_in_first_release(plan: Plan, saved_keys: Collection[str]) -> set[str]:
     """Name the recurrent and the edited modules that have no stack among `saved_keys`."""
     names = set()
     for target in plan.targets:
