@@ -1,4 +1,4 @@
-"""Methods and kernels by name: installed entry points, plus what users register in code."""
+"""Methods, kernels and objectives by name: entry points, plus what users register in code."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -18,7 +18,9 @@ class Registry:
 
     @cached_property
     def _entries(self) -> dict[str, Any]:
-        return {entry.name: entry for entry in entry_points(group=self._group)}
+        # Once `importlib_metadata` is imported, the entry points found are of its own class.
+        found = entry_points(group=self._group)
+        return {entry.name: EntryPoint(entry.name, entry.value, entry.group) for entry in found}
 
     def names(self) -> list[str]:
         return sorted(self._entries)
@@ -58,5 +60,7 @@ def _origin(entry: Any) -> str:
 
 methods = Registry("runner.methods")
 kernels = Registry("runner.kernels")
+objectives = Registry("runner.objectives")
+register_objective = objectives.register
 register_method = methods.register
 register_kernel = kernels.register

@@ -4,11 +4,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
+from runner.compression.attached.edits import undone_afterwards
 from runner.compression.recipe.passes import apply_passes
 from runner.compression.recipe.plan import Plan, make_plan
 from runner.compression.runtime.modes import RuntimeMode, single_mode
-from runner.config.settings import Node, Settings
+from runner.config.settings import Node, Settings, in_directory
 from runner.config.targets import import_plugins, instantiate
 from runner.errors import UserError
 from runner.exporting.contract import Exporter
@@ -41,7 +43,7 @@ class Context:
         self.trainer_objects: Node = {}
         self.recipe, self.search_config = search_config.read(settings.optimization)
         self.mode = _runtime_mode(settings.runtime.mode)
-        self.workload = Workload.of(settings)
+        self.workload = Workload.of(in_directory(settings, run.path))
 
     def move(self, settings: Settings, run: RunDirectory, trainer_objects: Node) -> None:
         """Take other Trainer arguments, and the directory that goes with them."""
@@ -49,19 +51,25 @@ class Context:
         self.settings = settings
         self.run = run
         self.trainer_objects = trainer_objects
-        self.workload = self.workload.with_weights_of(settings)
+        self.workload = self.workload.with_weights_of(in_directory(settings, run.path))
+
+    @cached_property
+    def probe_model(self) -> nn.Module:
+        """One instance for all the checks before a run. Delete it afterwards, to free memory."""
+        return self.workload.models.load(None)
 
     @cached_property
     def plan(self) -> Plan:
         """What the recipe does to each module. Making it checks model, data and recipe together."""
         has_calibration = self.workload.data.loaders.train is not None
-        model = self.workload.models.load(None)
-        self.workload.samples.try_model(model)
+        model = self.probe_model
+        self.workload.task.learn(model, self.workload.samples.try_model(model))
         examples = [self.workload.samples.example(2)]
         recipe = self.recipe
         if self.search_config:
-            apply_passes(model, None, examples)
-            recipe = RecipeBuilder(model, recipe).before_search()
+            with undone_afterwards(model):
+                apply_passes(model, None, examples)
+                recipe = RecipeBuilder(model, recipe).before_search()
         return make_plan(model, recipe, has_calibration=has_calibration, batches=examples)
 
     @cached_property
@@ -80,8 +88,11 @@ class Context:
 
     @cached_property
     def scorer(self) -> "Scorer":
+        from runner.training.agreement_scorer import AgreementScorer
         from runner.training.scorer import Scorer
 
+        if self.workload.task.is_scored_by_agreement:
+            return AgreementScorer(self.workload, self.trainers)
         return Scorer(self.workload, self.trainers)
 
     @property

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -87,6 +88,7 @@ class ModelFactory:
             model = self.new_model()
             if self._settings.weights:
                 load_weights(model, self._settings.weights)
+            self._layout.follow(model)
             return model
 
         model = self.new_model(checkpoint.model)
@@ -96,6 +98,7 @@ class ModelFactory:
             set_weights_origin(model, _origin_if_16_bit(content["state_dict"], checkpoint))
         else:
             load_weights(model, checkpoint.path)
+        self._layout.follow(model)
         return model
 
     def load(self, checkpoint: CheckpointInfo | None, overrides: Node | None = None) -> nn.Module:
@@ -121,13 +124,21 @@ class ModelFactory:
         node = {**self._settings.model, **overrides}
         unset = [key for key in _SIZED_BY_DATA if key in node and node[key] is None]
         sizes = {key: getattr(self._data.info, key) for key in unset}
+        if sizes.get("num_outputs") == 0 and self._data.info.kind == "unlabelled":
+            raise UserError(
+                "model.num_outputs: the data has no labels to count the outputs from. Set it to "
+                "the number that the model's weights have."
+            )
         # Before the seed is set, because loading a data module draws random numbers.
         datamodule = self._data.datamodule
 
         # On a GPU, transformers would download code and run it in place of the model's layers.
         os.environ.setdefault("USE_HUB_KERNELS", "NO")
         seed_everything(seed_from(self._settings.seed, "model", overrides))
-        model = instantiate(node, "model", **sizes)
+        with warnings.catch_warnings():
+            # Our checkpoints leave such arguments out, and Lightning would repeat it at each build.
+            warnings.filterwarnings("ignore", ".*is already saved during checkpointing")
+            model = instantiate(node, "model", **sizes)
         if any(base.__module__.startswith("pytorch_lightning.") for base in type(model).__mro__):
             raise UserError(
                 f"model: {type(model).__name__} is built on pytorch_lightning, which was imported "

@@ -90,6 +90,16 @@ def _containers_of(module: nn.Module) -> list[Any]:
 
 
 @contextmanager
+def undone_afterwards(model: nn.Module) -> Iterator[None]:
+    """Undo the edits that the block makes."""
+    snapshot = Snapshot(model)
+    try:
+        yield
+    finally:
+        snapshot.restore()
+
+
+@contextmanager
 def undone_on_error(model: nn.Module) -> Iterator[None]:
     """Undo the edits that the block makes, if it raises."""
     snapshot = Snapshot(model)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 import attrs
 from torch import nn
 
-from runner.compression.attached.edits import Edits, Snapshot, edits_of
+from runner.compression.attached.edits import Edits, edits_of, undone_afterwards
 from runner.compression.attached.report import ModuleReport, ModuleStatus, own_tensors
 from runner.compression.attached.shadow import STACK, latent, stacks_of
 from runner.compression.methods import Codec, Method, Pruner
@@ -90,12 +90,9 @@ def make_plan(
     refuse(checks.model_problems(model))
 
     def plan_with(keep_float: Collection[str]) -> Plan:
-        snapshot = Snapshot(model)
-        try:
+        with undone_afterwards(model):
             edits = apply_passes(model, config, batches, keep_float=keep_float)
             plan = _plan_edited(model, config, has_calibration, keep_float)
-        finally:
-            snapshot.restore()
         return attrs.evolve(plan, edits=edits)
 
     plan = plan_with(())

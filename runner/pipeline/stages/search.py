@@ -12,6 +12,7 @@ import attrs
 from rich import filesize
 from torch import nn
 
+from runner.compression.attached.edits import undone_afterwards
 from runner.compression.recipe.config import (
     FinetuneConfig,
     ModuleOptimizationConfig,
@@ -82,8 +83,10 @@ class RecipeSearch:
                 "optimization=auto measures on training batches, but the data has no "
                 "train_dataloader."
             )
-        apply_passes(model, None, [self.workload.samples.example(2)])
-        if not uncovered_units(model, self.own_rules):
+        with undone_afterwards(model):
+            apply_passes(model, None, [self.workload.samples.example(2)])
+            units = uncovered_units(model, self.own_rules)
+        if not units:
             raise UserError(
                 "optimization=auto has nothing to choose: every module that can be compressed has "
                 "a rule of yours, or the model has none. Remove a rule, or choose "
@@ -142,6 +145,7 @@ class RecipeSearch:
         del model
 
         # 2. Turn the budget into numbers.
+        self.scorer.compare_with(partial(self.workload.models.load, baseline))
         trials = Trials(self.workload, self.scorer, baseline, cache, scratch)
         float_score = trials.float_score()
         if not math.isfinite(float_score):
@@ -213,7 +217,7 @@ class RecipeSearch:
             train=train,
             calibration=calibration,
             inputs=partial(workload.samples.inputs, device=device),
-            outputs=workload.output_format(model),
+            outputs=workload.task.objective.form,
         )
         options = sensitivity.measure(model.to(device), units, self.config.rules, data, cache)
         if self.config.minimize == "latency":
