@@ -1,6 +1,5 @@
 """Compress a model in steps: attach the methods, calibrate, train if asked, and finalize."""
 
-import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,6 +29,7 @@ from runner.compression.recipe.plan import Plan, make_plan
 from runner.compression.recipe.ties import Site
 from runner.compression.runtime.convert import apply_current_mode, reset_runtime
 from runner.compression.tensor.activations import InputTransform
+from runner.compression.tensor.batches import peek
 from runner.compression.tensor.calls import Inputs
 from runner.errors import UserError, refuse
 
@@ -68,9 +68,8 @@ def _compress(
 ) -> None:
     watched = calibration
     if isinstance(calibration, Iterator):
-        watched, calibration = itertools.tee(calibration)
+        watched, calibration = peek(calibration)
     plan = make_plan(model, config, has_calibration=calibration is not None, batches=watched)
-    del watched  # It would keep every batch that calibration reads.
     if config.finetune.epochs or config.finetune.from_start:
         log.warning("compress does not train, so finetune is ignored. Use OptimizationCallback.")
     _log_notes(model, config, plan)

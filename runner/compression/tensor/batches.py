@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,18 @@ from runner.errors import UserError
 def refuse_single_batch(batches: Iterable[Inputs]) -> None:
     if isinstance(batches, Tensor | Mapping):
         raise UserError("calibration: this is one batch. Pass an iterable of them: [batch].")
+
+
+def peek(batches: Iterator[Inputs]) -> tuple[list[Inputs], Iterator[Inputs]]:
+    """Return a list of the first batch, and an iterator of all. Reading that empties the list."""
+    first = list(islice(batches, 1))
+
+    def all_batches() -> Iterator[Inputs]:
+        if first:
+            yield first.pop()
+        yield from batches
+
+    return first, all_batches()
 
 
 def run_batch(model: nn.Module, batch: Inputs) -> Any:
