@@ -74,7 +74,7 @@ def _computing_hooks(module: nn.Module) -> dict[int, Any]:
 def _fold_hook(module: nn.Module, hook: Any) -> None:
     if isinstance(hook, BasePruningMethod):
         name = hook._tensor_name
-        value = hook.apply_mask(module)  # type: ignore[no-untyped-call]
+        value = hook.apply_mask(module)
     elif isinstance(hook, SpectralNorm):
         name = hook.name
         value = hook.compute_weight(module, do_power_iteration=False)

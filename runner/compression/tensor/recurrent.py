@@ -16,7 +16,7 @@ _FORWARDS = (nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell)
 
 @torch.no_grad()
 def step_inputs(
-    module: nn.Module, parameter: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    module: Any, parameter: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Tensor | None:
     """Return the vectors [..., columns] that one weight meets in this call of the module.
 
