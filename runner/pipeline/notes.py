@@ -8,7 +8,7 @@ from torch import nn
 from runner.compression.attached.shadow import stacks_of
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.runs.directory import RunDirectory
-from runner.runs.result import FileFigures, Note, Result
+from runner.runs.result import FailedExport, FileFigures, Note, Result
 from runner.workload.origin import weights_origin
 from runner.workload.workload import Workload
 
@@ -84,6 +84,7 @@ def about_the_figures(result: Result) -> list[Note]:
     """Say where the result is worse than the float model, or can't be trusted."""
     return [
         *_lost_score(result),
+        *_failed_exports(result),
         *_rejected_files(result),
         *_lost_speed(result),
         *_lost_size(result),
@@ -127,6 +128,12 @@ def _lost_score(result: Result) -> Iterator[Note]:
             "lost_score",
         )
         return
+
+
+def _failed_exports(result: Result) -> Iterator[Note]:
+    for name, entry in result.exports.items():
+        if isinstance(entry, FailedExport):
+            yield Note(f"The export to model.{name} failed: {entry.error}")
 
 
 def _rejected_files(result: Result) -> Iterator[Note]:

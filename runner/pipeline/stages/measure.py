@@ -66,66 +66,32 @@ def measure(
     log.info("Scoring the float model and the packed file")
     scorer.compare_with(lambda: float_model)
     scores = Scores.take(run, output_root, checkpoint, (float_model, packed_model), scorer)
+    run_notes += notes.about_the_test_split(workload, scores.float_test.answers.samples)
 
     # 2. Time every way to run the compressed model.
     log.info("Timing each file against the float model")
-    reference = backends.in_torch(packed_model, RuntimeMode.DEFAULT)
-    converted = reference
-    if backends.mode not in (RuntimeMode.RAW, RuntimeMode.DEFAULT):
-        converted = backends.in_torch(_second_packed(run, packed_model, workload), backends.mode)
+    reference, converted = _torch_backends(run, packed_model, backends)
     exported = [file.backend for file in exports.values() if isinstance(file, ExportedFile)]
     contestants = {backend.name: backend for backend in (reference, converted, *exported)}
     raced = race(float_model, list(contestants.values()), exporters, backends, output_root)
     run_notes += raced.notes
-    run_notes += notes.about_the_test_split(workload, scores.float_test.answers.samples)
 
-    # 3. The packed file runs on kernels if they are faster, and give its answers.
-    packed_backend = reference
-    if raced.speeds[converted.name].speedup > raced.speeds[reference.name].speedup:
-        rejected = scores.of_backend(converted, tolerance).rejected
-        if rejected is None:
-            packed_backend = converted
-        else:
-            run_notes.append(Note(f"{converted.name} is faster but does not count: {rejected}."))
-    packed = _file_figures(run.packed, packed_backend.name, scores.of_packed(), raced)
-
-    # 4. Score each exported file in its own runtime.
-    entries: dict[str, FileFigures | FailedExport] = {}
-    for name, file in exports.items():
-        if isinstance(file, FailedExport):
-            entries[name] = file
-            path = run.packed.with_suffix(exporters[name].suffix)
-            run_notes.append(Note(f"The export to {path.name} failed: {file.error}"))
-            continue
-        quality = scores.of_backend(file.backend, tolerance)
-        figures = _file_figures(file.path, file.backend.name, quality, raced)
-        entries[name] = attrs.evolve(
-            figures, unfused=file.backend.reasons, details=file.backend.notes
-        )
-
+    # 3. Give each file its own figures.
+    backend, kernel_notes = _packed_backend(reference, converted, scores, raced, tolerance)
+    packed = _file_figures(run.packed, backend.name, scores.of_packed(), raced)
+    entries = {
+        name: _export_entry(file, scores, raced, tolerance) for name, file in exports.items()
+    }
     files = [packed, *(entry for entry in entries.values() if isinstance(entry, FileFigures))]
     fastest = min((file for file in files if not file.rejected), key=lambda f: f.latency_ms)
+
     result = Result(
         metric=scorer.score.name,
         mode=scorer.score.mode,
         objective=workload.task.kind,
         test_samples=scores.float_test.answers.samples,
-        baseline=ModelFigures(
-            score=scores.float_test.score,
-            val_score=scores.float_val,
-            bytes=float_size,
-            latency_ms=raced.floats[raced.fastest_float].latency.p50,
-            backend=raced.fastest_float,
-            agreement=1.0,
-        ),
-        optimized=ModelFigures(
-            score=packed.score,
-            val_score=scores.packed_val,
-            bytes=packed.bytes,
-            latency_ms=fastest.latency_ms,
-            backend=fastest.backend,
-            agreement=packed.agreement,
-        ),
+        baseline=_baseline(scores, raced, float_size),
+        optimized=_optimized(scores, packed, fastest),
         packed=packed,
         exports=entries,
         ship=file_to_ship(files, float_size),
@@ -135,7 +101,64 @@ def measure(
         ),
         benchmark=_timing(backends, raced),
     )
-    return attrs.evolve(result, notes=[*notes.about_the_figures(result), *run_notes])
+    all_notes = [*notes.about_the_figures(result), *kernel_notes, *run_notes]
+    return attrs.evolve(result, notes=all_notes)
+
+
+def _torch_backends(
+    run: RunDirectory, packed_model: nn.Module, backends: Backends
+) -> tuple[Backend, Backend]:
+    """Return the packed model without kernels, and in the run's runtime mode."""
+    reference = backends.in_torch(packed_model, RuntimeMode.DEFAULT)
+    if backends.mode in (RuntimeMode.RAW, RuntimeMode.DEFAULT):
+        return reference, reference
+    second = _second_packed(run, packed_model, backends.workload)
+    return reference, backends.in_torch(second, backends.mode)
+
+
+def _packed_backend(
+    reference: Backend, converted: Backend, scores: Scores, raced: RaceResult, tolerance: float
+) -> tuple[Backend, list[Note]]:
+    """Let the packed file run on kernels if they are faster, and give its answers."""
+    if raced.speeds[converted.name].speedup <= raced.speeds[reference.name].speedup:
+        return reference, []
+    rejected = scores.of_backend(converted, tolerance).rejected
+    if rejected is None:
+        return converted, []
+    return reference, [Note(f"{converted.name} is faster but does not count: {rejected}.")]
+
+
+def _export_entry(
+    file: ExportedFile | FailedExport, scores: Scores, raced: RaceResult, tolerance: float
+) -> FileFigures | FailedExport:
+    """Score an exported file in its own runtime."""
+    if isinstance(file, FailedExport):
+        return file
+    quality = scores.of_backend(file.backend, tolerance)
+    figures = _file_figures(file.path, file.backend.name, quality, raced)
+    return attrs.evolve(figures, unfused=file.backend.reasons, details=file.backend.notes)
+
+
+def _baseline(scores: Scores, raced: RaceResult, size: int) -> ModelFigures:
+    return ModelFigures(
+        score=scores.float_test.score,
+        val_score=scores.float_val,
+        bytes=size,
+        latency_ms=raced.floats[raced.fastest_float].latency.p50,
+        backend=raced.fastest_float,
+        agreement=1.0,
+    )
+
+
+def _optimized(scores: Scores, packed: FileFigures, fastest: FileFigures) -> ModelFigures:
+    return ModelFigures(
+        score=packed.score,
+        val_score=scores.packed_val,
+        bytes=packed.bytes,
+        latency_ms=fastest.latency_ms,
+        backend=fastest.backend,
+        agreement=packed.agreement,
+    )
 
 
 def _second_packed(run: RunDirectory, packed_model: nn.Module, workload: Workload) -> nn.Module:
