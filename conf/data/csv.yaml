@@ -1,7 +1,7 @@
-# The same source as data=table.
+# As data=table, but a column of labelled texts is padded to one length.
 _target_: runner_plugins.data.csv.Csv
 path: null  # CSV, TSV, JSON Lines or Parquet; or a folder with train.*, test.* and optionally val.*
-target: null  # the column to predict
+target: null  # the column to predict; null: no labels
 kind: null  # classification or regression; null: from the target's values
 classes: null  # the labels in the order of the model's outputs, or `sorted`
 ignore: []
@@ -13,7 +13,7 @@ delimiter: null  # a character, or tab, space, comma or semicolon; null: from th
 quotes: null  # false: quotes are plain text; true: they enclose cells; null: from the file
 decimal: null  # point or comma; null: from the file
 encoding: null  # such as cp1251; null: Unicode, else a guess with a warning
-text: null  # the column that a Hugging Face model reads
+text: null  # the column that a Hugging Face model reads, or [first, second] for pairs
 length: null  # tokens of a text; null: the longest one's, up to 512
 pretrained: ${oc.select:model.name,null}  # whose tokenizer and labels to use
 batch_size: 32

@@ -1,5 +1,5 @@
 _target_: runner_plugins.data.image_folder.ImageFolder
-path: null  # CLASS/*.jpg, or the same below train/, test/ and optionally val/
+path: null  # *.jpg or CLASS/*.jpg, or the same below train/, test/ and optionally val/
 size: null  # side of the square; null: the images' own, up to 224
 channels: null  # 1 or 3; null: 1 if every image is grey
 mean: null  # inputs are (pixel / 255 - mean) / std

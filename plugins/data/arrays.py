@@ -52,13 +52,16 @@ class Arrays(Dataset[Any]):
         return attrs.evolve(self, rows=self.rows[indices])
 
     def target_scale(self) -> tuple[tuple[float, ...], ...] | None:
-        """Return the value of `DataInfo.target_scale`."""
-        if not self.targets.is_floating_point():
-            return None
-        targets = self.targets[self.rows].flatten(1).double()
-        std, mean = torch.std_mean(targets, 0, correction=0)
-        std = std.where(std > 0, 1)
-        return tuple(zip(mean.tolist(), std.tolist(), strict=True))
+        return target_scale(self.targets, self.rows)
+
+
+def target_scale(targets: Tensor, train_rows: Tensor) -> tuple[tuple[float, ...], ...] | None:
+    """Return the value of `DataInfo.target_scale`."""
+    if not targets.is_floating_point():
+        return None
+    std, mean = torch.std_mean(targets[train_rows].flatten(1).double(), 0, correction=0)
+    std = std.where(std > 0, 1)
+    return tuple(zip(mean.tolist(), std.tolist(), strict=True))
 
 
 def unlabelled(

@@ -1,4 +1,4 @@
-"""Tables in CSV, JSON Lines or Parquet: a target, and numbers and categories or one text."""
+"""Tables in CSV, JSON Lines or Parquet: numbers and categories or texts, and maybe a target."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ class TableSource(TableOptions, DataSource):
     def load(self) -> Splits:
         from .tabular.splits import load_splits
 
-        return load_splits(self)
+        return load_splits(self, pads_to_one_length=False)
 
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
         from .tabular.new_rows import read_new_rows

@@ -21,6 +21,7 @@ from runner.plugin_api import (
     track,
 )
 
+from ..models.hf.architecture import refuse_other_modality
 from ..models.hub import from_pretrained, load_tokenizer
 from .arrays import Arrays, unlabelled
 from .locations import existing, split_files
@@ -42,6 +43,8 @@ class Text(DataSource):
 
     def load(self) -> Splits:
         files = split_files(self.path, ".txt")
+        if self.pretrained:
+            refuse_other_modality(self.pretrained, "text", self.path)
         vocabulary_size = self._vocabulary_size()
         encode = _encoder(self.pretrained)
         parts = {

@@ -10,6 +10,17 @@ def positive_int(value: int, key: str) -> int:
     return structure(value, Positive, f"model.{key}")
 
 
+def output_count(num_outputs: int) -> int:
+    """Return `model.num_outputs`, which is 0 if it comes from data without labels."""
+    if num_outputs == 0:
+        raise UserError(
+            "model.num_outputs: is 0, as for data without labels. To train, give labels: "
+            "data.target=COLUMN, a folder for each class, or y arrays. To compress weights=FILE, "
+            "set model.num_outputs and trainer.max_epochs=0."
+        )
+    return positive_int(num_outputs, "num_outputs")
+
+
 def positive_ints(values: Sequence[int], key: str) -> tuple[int, ...]:
     """Return the list `model.<key>` as a tuple, or raise a UserError that names the key."""
     # An OmegaConf list is a Sequence but not a list.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from .arguments import image_shape, positive_int, positive_ints
+from .arguments import image_shape, output_count, positive_int, positive_ints
 from .images import image_batch, plan_pooling
 
 
@@ -47,5 +47,5 @@ def binary_cnn(
     layers["fc"] = nn.Linear(in_channels * pixels, positive_int(hidden, "hidden"), bias=False)
     layers["fc_bn"] = nn.BatchNorm1d(hidden)
     layers["relu"] = nn.ReLU()
-    layers["head"] = nn.Linear(hidden, positive_int(num_outputs, "num_outputs"))
+    layers["head"] = nn.Linear(hidden, output_count(num_outputs))
     return nn.Sequential(layers)

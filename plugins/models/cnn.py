@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .arguments import image_shape, positive_int, positive_ints
+from .arguments import image_shape, output_count, positive_int, positive_ints
 from .images import image_batch, plan_pooling
 
 
@@ -29,7 +29,7 @@ class CNN(nn.Module):
             in_channels = out_channels
         self.windows, self.last_window, pixels = plan_pooling(height, width, len(channels))
         self.fc = nn.Linear(in_channels * pixels, positive_int(hidden, "hidden"))
-        self.head = nn.Linear(hidden, positive_int(num_outputs, "num_outputs"))
+        self.head = nn.Linear(hidden, output_count(num_outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         x = image_batch(x, self.training)

@@ -10,7 +10,7 @@ from runner.plugin_api import UserError, require
 
 
 @contextmanager
-def _silence_transformers() -> Iterator[None]:
+def silence_transformers() -> Iterator[None]:
     """Turn off the warnings, progress bars and request logs of transformers for one block."""
     hf_logging = require("transformers.utils.logging", "hf")
     verbosity = hf_logging.get_verbosity()
@@ -59,14 +59,19 @@ def from_pretrained(auto_class: str, name: str, key: str, **options: Any) -> Any
         raise UserError(f"{key}: give a Hugging Face model's name, or its folder.")
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise UserError(f"{key}={name}: is not a folder. Give the one that holds config.json.")
-    repository = name
-    if "@" in name and not Path(name).is_dir():
-        repository, _, options["revision"] = name.partition("@")
+    repository, revision = _split_revision(name)
+    if revision is not None:
+        options["revision"] = revision
     try:
-        with _silence_transformers():
+        with silence_transformers():
             return loader.from_pretrained(repository, trust_remote_code=False, **options)
     except Exception as error:  # the hub, JSON, tokenizer and weight readers each have their own
         message = str(error).strip() or type(error).__name__
+        if isinstance(error, ImportError) and "timm" in message:
+            raise UserError(
+                f"{key}={name}: needs timm. Install the torchvision that fits your build of "
+                "torch (see pytorch.org), and then: pip install timm"
+            ) from error
         cause = message.splitlines()[0][:300]
         hint = ""
         if key != "model.name":
@@ -75,6 +80,27 @@ def from_pretrained(auto_class: str, name: str, key: str, **options: Any) -> Any
             f"{key}={name}: {auto_class} can't load it. {cause}\nGive a hub name or a folder with "
             f"a model of this kind. Models that bring their own code are not loaded.{hint}"
         ) from error
+
+
+def find_file(name: str, file: str) -> Path | None:
+    """Return a file of a model that `from_pretrained` has read, or None if it has no such file."""
+    repository, revision = _split_revision(name)
+    if Path(repository).is_dir():
+        path = Path(repository, file)
+        return path if path.is_file() else None
+    hub = require("huggingface_hub", "hf")
+    try:
+        with silence_transformers():
+            return Path(hub.hf_hub_download(repository, file, revision=revision))
+    except hub.errors.EntryNotFoundError:
+        return None
+
+
+def _split_revision(name: str) -> tuple[str, str | None]:
+    if "@" not in name or Path(name).is_dir():
+        return name, None
+    repository, _, revision = name.partition("@")
+    return repository, revision
 
 
 def load_tokenizer(name: str) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from runner.plugin_api import UserError
 
-from .arguments import positive_int, positive_ints
+from .arguments import output_count, positive_ints
 
 
 class MLP(nn.Module):
@@ -33,7 +33,7 @@ class MLP(nn.Module):
             self.add_module(f"fc{number}", nn.Linear(width, units))
             width = units
         self.depth = len(hidden)
-        self.head = nn.Linear(width, positive_int(num_outputs, "num_outputs"))
+        self.head = nn.Linear(width, output_count(num_outputs))
 
         scale = None
         if target_scale:

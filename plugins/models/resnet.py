@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from .arguments import image_shape, positive_int
+from .arguments import image_shape, output_count, positive_int
 from .images import image_batch
 
 # Below this side, the stem's pooling would leave the first stage fewer than 7 pixels across.
@@ -56,7 +56,7 @@ class ResNet18(nn.Module):
         self.layer3 = _stage(2 * width, 4 * width, stride=2)
         self.layer4 = _stage(4 * width, 8 * width, stride=2)
         self.avgpool = nn.AdaptiveAvgPool2d(1)
-        self.fc = nn.Linear(8 * width, positive_int(num_outputs, "num_outputs"))
+        self.fc = nn.Linear(8 * width, output_count(num_outputs))
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")

@@ -1,6 +1,5 @@
 """Find, decode and prepare image files, one at a time."""
 
-import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,10 +16,9 @@ from torch.utils.data import Dataset
 
 from runner.plugin_api import DataInfo, NewInputs, UserError, require
 
-from ..locations import existing, visible
+from ..folders import FileType, find_new_files
 from .pixels import Pixels
 
-log = logging.getLogger(__name__)
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 100  # resizing by the shorter side would blow a thinner image up
 # Pillow's other formats include some that start outside programs.
@@ -29,6 +27,7 @@ _EXTENSIONS = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif"),
     *(".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm"),
 }
+IMAGES = FileType("images", frozenset(_EXTENSIONS), "cat/1.jpg")
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -71,6 +70,29 @@ class Pictures(Dataset[Any]):
         return processor.from_dict(dict(recorded["settings"]))
 
 
+class PaddedPictures(Pictures):
+    """For a processor that keeps each image's shape, pads a batch, and marks the real pixels."""
+
+    def __getitem__(self, index: int) -> Any:
+        inputs, targets = self.fetch(torch.tensor([index]))
+        return {name: values[0] for name, values in inputs.items()}, targets[0]
+
+    def fetch(self, indices: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """Return a whole batch of inputs and targets."""
+        rows = indices.tolist()
+        channels = self.info.input_shape[0]
+        images = [with_channels(decode(self.files[row]), channels) for row in rows]
+        batch = self._processor(images, return_tensors="pt")
+        inputs = {"pixel_values": batch["pixel_values"].float(), "pixel_mask": batch["pixel_mask"]}
+        return inputs, torch.tensor([self.labels[row] for row in rows])
+
+
+def pictures(files: Sequence[str], labels: Sequence[int], info: DataInfo) -> Pictures:
+    if info.preprocessing.get("padding") == "batch":
+        return PaddedPictures(files, labels, info)
+    return Pictures(files, labels, info)
+
+
 def with_channels(image: Image.Image, channels: int) -> Image.Image:
     return image.convert("L" if channels == 1 else "RGB")
 
@@ -81,45 +103,11 @@ def process(processor: Any, image: Image.Image) -> Tensor:
     return inputs.float()
 
 
-def find_images(folder: Path, strays: list[str]) -> list[str]:
-    """List the images in and below `folder`, in order. Other visible files go to `strays`."""
-    files = []
-    for entry in visible(folder):
-        if entry.is_dir():
-            links_upward = entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())
-            if not links_upward:
-                files += find_images(entry, strays)
-        elif is_image(entry):
-            files.append(str(entry))
-        else:
-            strays.append(str(entry))
-    return files
-
-
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in _EXTENSIONS
-
-
-def report_strays(strays: list[str]) -> None:
-    if strays:
-        log.warning("Skipped %d file(s) that are not images to use: %s", len(strays), strays[0])
-
-
 def read_pictures(path: Path, info: DataInfo) -> NewInputs:
-    existing(path, "an image or a folder of images", "predict.input")
-    if path.is_dir():
-        strays: list[str] = []
-        files = find_images(path, strays)
-        report_strays(strays)
-        names = [Path(file).relative_to(path).as_posix() for file in files]
-    else:
-        files = [str(path)]
-        names = [path.name]
-    if not files:
-        raise UserError(f"predict.input={path}: has no images ({', '.join(sorted(_EXTENSIONS))}).")
+    files, names = find_new_files(path, IMAGES)
     for file in files:
         inspect(file)
-    return NewInputs(samples=Pictures(files, [0] * len(files), info), names=names)
+    return NewInputs(samples=pictures(files, [0] * len(files), info), names=names)
 
 
 def inspect(file: str) -> tuple[tuple[int, int], bool]:

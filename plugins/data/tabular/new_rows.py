@@ -4,18 +4,17 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-from torch import Tensor
 
 from runner.plugin_api import DataInfo, NewInputs, UserError
 
 from ..arrays import unlabelled
 from ..locations import existing
+from ..tokens import is_missing_text, tokenize, tokenize_to_one_length
 from .columns import Table, system_memory
 from .features import encode, missing_tests
 from .formats import read_table
 from .options import TableOptions
 from .samples import MissingTests, drop_missing, read_samples, refuse_missing, report_filled
-from .tokens import is_missing_text, tokenize
 
 _MISSING_FIX = (
     "Fill in the values, or remove the rows. A model fills them itself if it was made with "
@@ -30,7 +29,8 @@ def read_new_rows(path: Path, info: DataInfo, options: TableOptions) -> NewInput
     tests: MissingTests
     if "text" in recorded:
         fills = "fill" in recorded
-        tests = {recorded["text"]: is_missing_text}
+        keys = [key for key in ("text", "second_text") if key in recorded]
+        tests = {recorded[key]: is_missing_text for key in keys}
     else:
         fills = all("fill" in feature for feature in recorded["columns"])
         tests = missing_tests(recorded["columns"], fills or options.allows_missing)
@@ -47,14 +47,15 @@ def read_new_rows(path: Path, info: DataInfo, options: TableOptions) -> NewInput
     else:
         refuse_missing([samples], _MISSING_FIX)
 
-    inputs: Tensor | dict[str, Tensor]
-    if "text" in recorded:
-        texts = samples.columns[recorded["text"]].texts()
-        inputs = tokenize(texts, recorded["tokenizer"], info.input_shape[0])
-    else:
-        inputs = encode(samples, recorded["columns"])
     column = samples.any_column
-    return unlabelled(inputs, [f"{column.unit} {line}" for line in column.lines])
+    names = [f"{column.unit} {line}" for line in column.lines]
+    if "text" not in recorded:
+        return unlabelled(encode(samples, recorded["columns"]), names)
+    texts = [samples.columns[name].texts() for name in tests]
+    length = info.input_shape[0]
+    if recorded.get("padding") == "batch":
+        return NewInputs(samples=tokenize(texts, recorded["tokenizer"], length), names=names)
+    return unlabelled(tokenize_to_one_length(texts[0], recorded["tokenizer"], length), names)
 
 
 def _number_as_in_training(table: Table, inputs: list[str], recorded: dict[str, Any]) -> Table:

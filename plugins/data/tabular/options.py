@@ -30,7 +30,7 @@ class TableOptions:
     quotes: bool | None = None
     decimal: Decimal | None = None
     encoding: str | None = None
-    text: Name | None = None
+    text: Name | tuple[Name, ...] | None = None
     length: Positive | None = None
     pretrained: str | None = None
 
@@ -41,6 +41,18 @@ class TableOptions:
                 f"data.delimiter={self.delimiter!r}: is not a character that can separate cells. "
                 "Give one, or write tab, space, comma or semicolon."
             )
+        if isinstance(self.text, tuple) and len(set(self.text_columns)) not in (1, 2):
+            raise UserError(f"data.text={list(self.text)}: name one column, or two for pairs.")
+        if len(set(self.text_columns)) < len(self.text_columns):
+            raise UserError(f"data.text={self.text_columns}: names a column twice. List each once.")
+
+    @property
+    def text_columns(self) -> list[str]:
+        if self.text is None:
+            return []
+        if isinstance(self.text, tuple):
+            return [str(name) for name in self.text]
+        return [str(self.text)]
 
     @property
     def delimiter_character(self) -> str | None:

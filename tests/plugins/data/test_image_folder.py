@@ -96,7 +96,7 @@ def test_wrong_layouts_are_named(tmp_path):
     for folder, message in {
         "": "no folder named train",
         "training": "c: has no images",
-        "training/a": "has no class folders",
+        "training/c": "c: has no images",
         "training/a/0.png": "is a file",
     }.items():
         with pytest.raises(UserError, match=message):

@@ -1,0 +1,92 @@
+"""Load a Hugging Face model's weights, and record which of them its files did not hold."""
+
+import copy
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner.plugin_api import WeightsOrigin, set_weights_origin
+
+from .hub import from_pretrained
+
+log = logging.getLogger(__name__)
+
+_MAX_LISTED_KEYS = 6
+
+
+def load_pretrained(
+    class_name: str,
+    name: str,
+    saved_config: Any,
+    num_outputs: int | None = None,
+    dtype: torch.dtype = torch.float32,
+    **options: Any,
+) -> nn.Module:
+    """Load a model in training mode, without a key-value cache.
+
+    It gets a new head if `num_outputs` differs from its own. `options` go to `from_pretrained`.
+    """
+    if num_outputs is not None and num_outputs != saved_config.num_labels:
+        config = copy.deepcopy(options.get("config", saved_config))
+        config.num_labels = num_outputs
+        options |= {"config": config, "ignore_mismatched_sizes": True}
+    loaded, loading_info = from_pretrained(
+        class_name, name, "model.name", dtype=dtype, output_loading_info=True, **options
+    )
+    loaded.config.get_text_config().use_cache = False
+    # A new module is in training mode, but transformers hands this one over with dropout off.
+    model: nn.Module = loaded.train()
+
+    replaced = [key for key, *_ in loading_info["mismatched_keys"]]
+    untrained = sorted({*loading_info["missing_keys"], *replaced})
+    if untrained:
+        _warn_of_random_weights(name, untrained)
+    origin = WeightsOrigin(
+        source=name,
+        dtypes=_saved_dtypes(model, saved_config.dtype),
+        untrained=tuple(untrained),
+        needs_training=_why_training_is_needed(saved_config, loaded, bool(replaced)),
+    )
+    set_weights_origin(model, origin)
+    return model
+
+
+def _saved_dtypes(model: nn.Module, declared: object) -> dict[str, torch.dtype]:
+    """Find the tensors that were saved in 16 bits. A config may be wrong, so the values decide."""
+    if declared not in (torch.float16, torch.bfloat16):
+        return {}
+    assert isinstance(declared, torch.dtype)
+    return {
+        key: declared
+        for key, tensor in model.state_dict().items()
+        if tensor.is_floating_point() and torch.equal(tensor.to(declared).float(), tensor.float())
+    }
+
+
+def _why_training_is_needed(config: Any, model: Any, head_replaced: bool) -> str | None:
+    """Explain why the saved head can't serve this data, if it can't."""
+    ending = "ForTokenClassification"
+    was_tagger = any(name.endswith(ending) for name in config.architectures or ())
+    if was_tagger and not type(model).__name__.endswith(ending):
+        return "it labels each token, and would be read as a classifier of whole texts"
+    if head_replaced:
+        return (
+            f"its head has {config.num_labels} output(s) and the data asks for "
+            f"{model.config.num_labels}, so it would get a random one. To keep its own, set "
+            f"model.num_outputs={config.num_labels}"
+        )
+    return None
+
+
+def _warn_of_random_weights(name: str, keys: list[str]) -> None:
+    listed = ", ".join(keys[:_MAX_LISTED_KEYS])
+    if len(keys) > _MAX_LISTED_KEYS:
+        listed += f" and {len(keys) - _MAX_LISTED_KEYS} more"
+    log.warning(
+        "model.name=%s has no weights that fit %s. They start at random, so the model needs "
+        "training or weights=.",
+        name,
+        listed,
+    )
