@@ -83,11 +83,14 @@ class Runner:
     def test(self) -> dict[str, float]:
         """Return the test metrics, with the one that judges the model also as "score"."""
         with self._using_model():
-            model = self._model_in_use().model
-            warn_of_objective(model, self._context.workload)
             context = self._context
+            in_use = self._model_in_use()
+            warn_of_objective(in_use.model, context.workload)
             context.scorer.compare_with(partial(context.saved_models.float_model, context.settings))
-            return context.scorer.metrics(model, "test")
+            metrics = context.scorer.metrics(in_use.model, "test")
+            of_packed = in_use.path == context.run.packed
+            context.trainers.loggers.log_evaluation(metrics, of_packed=of_packed)
+            return metrics
 
     def predict(self) -> Tensor:
         """Return the outputs for `predict.input` or the test split, and write `predict.output`."""
@@ -124,7 +127,9 @@ class Runner:
         with self._claimed():
             from runner.pipeline.run import run_stages
 
-            return run_stages(self._context)
+            result = run_stages(self._context)
+            self._context.trainers.loggers.log_result(result)
+            return result
 
     def _train(self) -> CheckpointInfo | None:
         from runner.pipeline.stages.train import train
@@ -182,7 +187,10 @@ class Runner:
                 del context.probe_model
                 loaders = context.workload.data.loaders
                 inputs.take_batches(partial(batch_digests.of_first_batches, loaders))
-                with opened(context.run, self._config, inputs, self._snapshot):
+                with (
+                    opened(context.run, self._config, inputs, self._snapshot),
+                    context.fitter.tracking(),
+                ):
                     yield
 
     def _override_trainer(self, arguments: Node) -> None:

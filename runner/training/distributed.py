@@ -13,13 +13,14 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
 
-from runner.config.settings import Settings
+from runner.config.settings import Settings, in_directory
 from runner.config.targets import import_plugins
 from runner.console import ConsoleHandler
 from runner.errors import UserError
@@ -177,9 +178,11 @@ def _run_rank(folder: Path, rank: int) -> None:
     # The ranks meet in a file, so that no port is opened for it.
     store = (folder / "store").as_uri()
     torch.distributed.init_process_group(backend, store, world_size=job.world_size, rank=rank)
-    with isolate_lightning():
-        workload = Workload.of(settings)
+    with isolate_lightning(), ExitStack() as stack:
+        workload = Workload.of(in_directory(settings, job.directory))
         trainers = Trainers(settings, job.directory, job.trainer_objects)
+        if rank == 0:
+            stack.enter_context(trainers.loggers.session(ending="continuing"))
         run_fit(settings, workload, trainers, job.fit, rank, job.world_size)
     torch.distributed.destroy_process_group()
 
