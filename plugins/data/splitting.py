@@ -72,8 +72,8 @@ def divide_unlabelled(given: dict[str, int], where: object) -> tuple[Rows, Rows,
     train, val, test = divide(groups, given, where, at_least=_ENOUGH_TO_COMPARE)
     if len(test) < _FEW_TO_COMPARE:
         log.warning(
-            "%s: has only %d test sample(s), so agreement is a rough figure, and for embeddings a "
-            "flattering one. Give %d samples or more.",
+            "%s: has only %d test sample(s), so agreement is a rough figure. "
+            "Give %d samples or more.",
             where,
             len(test),
             2 * _ENOUGH_TO_COMPARE,

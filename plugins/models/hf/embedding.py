@@ -88,14 +88,23 @@ def use_own_pooling(model: nn.Module) -> None:
     model.register_forward_hook(_pick_pooled)
 
 
+def _is_pooled(outputs: Any) -> bool:
+    """An exported file that stands in for `forward` has done the pooling itself."""
+    return isinstance(outputs, Mapping) and list(outputs) == ["embeddings"]
+
+
 def _apply_head(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any
 ) -> dict[str, Tensor]:
+    if _is_pooled(outputs):
+        return dict(outputs)
     arguments = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
     return {"embeddings": model.embedding_head(outputs[0], arguments.get("attention_mask"))}
 
 
 def _pick_pooled(model: nn.Module, args: Any, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    if _is_pooled(outputs):
+        return dict(outputs)
     for name in ("image_embeds", "text_embeds", "audio_embeds", "pooler_output"):
         if name in outputs:
             return {"embeddings": outputs[name].flatten(1)}
