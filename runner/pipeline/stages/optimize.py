@@ -7,6 +7,7 @@ from torch import nn
 
 from runner.compression.lifecycle import compress, finalize
 from runner.compression.recipe.config import OptimizationConfig
+from runner.compression.recipe.passes import apply_passes
 from runner.compression.runtime.modes import RuntimeMode, change_mode
 from runner.compression.tensor.calls import tensors
 from runner.data.batches import seed_everything
@@ -82,8 +83,10 @@ def _pack(
         log.info("Compressing")
         device = fitter.trainers.device()
         with change_mode(RuntimeMode.DEFAULT):
-            model = workload.models.load(baseline).to(device)
-            compress(model.eval(), recipe, workload.samples.calibration(device))
+            model = workload.models.load(baseline)
+            # Data without a training split gives `compress` no batch to watch.
+            apply_passes(model, recipe, [workload.samples.example(2)])
+            compress(model.to(device).eval(), recipe, workload.samples.calibration(device))
     save_packed(model.cpu(), run.packed, workload.data)
 
     saved_outputs = _repeatable_outputs(model, workload)

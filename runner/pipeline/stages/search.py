@@ -12,11 +12,13 @@ import attrs
 from rich import filesize
 from torch import nn
 
+from runner.compression.attached.edits import undone_afterwards
 from runner.compression.recipe.config import (
     FinetuneConfig,
     ModuleOptimizationConfig,
     OptimizationConfig,
 )
+from runner.compression.recipe.passes import apply_passes
 from runner.compression.runtime.modes import RuntimeMode, change_mode
 from runner.config.settings import Settings
 from runner.errors import UserError
@@ -81,7 +83,10 @@ class RecipeSearch:
                 "optimization=auto measures on training batches, but the data has no "
                 "train_dataloader."
             )
-        if not uncovered_units(model, self.own_rules):
+        with undone_afterwards(model):
+            apply_passes(model, None, [self.workload.samples.example(2)])
+            units = uncovered_units(model, self.own_rules)
+        if not units:
             raise UserError(
                 "optimization=auto has nothing to choose: every module that can be compressed has "
                 "a rule of yours, or the model has none. Remove a rule, or choose "
@@ -132,9 +137,10 @@ class RecipeSearch:
         # 1. Measure what each candidate does to each unit alone.
         model = self.workload.models.load(baseline).eval()
         cache = MeasurementCache.of(self.settings, model)
+        float_size = original_bytes(model)
+        apply_passes(model, None, [self.workload.samples.example(2)])
         units = uncovered_units(model, self.own_rules)
         recipes = RecipeBuilder(model, self.own_rules)
-        float_size = original_bytes(model)
         table = self._measure_options(model, units, cache)
         del model
 
