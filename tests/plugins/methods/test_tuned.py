@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+from pathlib import Path
 
+import attrs
 import onnx
 import pytest
 import torch
@@ -11,12 +13,14 @@ from torch import nn
 import runner
 from runner.compression import tuning
 from runner.compression.attached.weights import compressed_weights
+from runner.compression.format import manifest
 from runner.compression.format.file import describe
 from runner.compression.runtime.convert import kernel_report, reset_runtime
 from runner_plugins.exporters.onnx import OnnxExporter
 from tests.command import QUICK, run
 
 EXACT = {"divergence": 0.0, "max_cost": 0.3}
+SAMPLE = Path(__file__).parents[2] / "samples" / "tuned_v2.safetensors"
 
 
 class Encoder(nn.Module):
@@ -215,3 +219,19 @@ def test_the_command_fine_tunes_exports_and_reports_each_choice(tmp_path):
     result = run(tmp_path, *QUICK[:3], *overrides).result
     assert all(module["choice"] for module in result["modules"])
     assert result["exports"]["onnx"]["score"] > result["baseline"]["score"] - 0.03
+
+
+def test_the_sample_loads_and_each_new_field_needs_format_2():
+    records, _ = manifest.read(SAMPLE)
+    model = runner.load(SAMPLE, nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4)))
+    assert [packed and packed.kind for packed in inputs_of(model).values()] == [
+        "token",
+        "static",
+        None,
+    ]
+    torch.testing.assert_close(model(torch.eye(8)), torch.tensor(records.metadata["outputs"]))
+
+    token = attrs.evolve(records.modules["0"], choice=None)
+    assert manifest.format_version(manifest.Manifest(modules={"0": token})) == 2
+    assert manifest.format_version(manifest.Manifest(modules={"1": records.modules["1"]})) == 2
+    assert manifest.format_version(manifest.Manifest(weights=records.weights)) == 2
