@@ -80,7 +80,7 @@ def inputs_of(model):
 
 
 def test_it_smooths_loud_channels_and_gives_loud_tokens_their_own_scale():
-    model = compressed()
+    model = compressed(max_cost=0.1)
     weights = {weight.name: weight for weight in compressed_weights(model)}
     factors = weights["query"].packed.column_scale
     assert factors[:3].max() < factors[3:].min() / 3
