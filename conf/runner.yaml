@@ -50,6 +50,9 @@ checkpoint:
 calibration:
   batches: 16
 
+export:
+  free_axes: auto
+
 runtime:
   mode: inference_auto
 

@@ -42,8 +42,10 @@ from runner.console import FILE_ONLY
 from runner.console.progress import track
 from runner.data.source import DataInfo, DataSource, NewInputs, Splits
 from runner.errors import UserError, refuse, require, suggest
-from runner.exporting.check import allowed_output_error, output_error
-from runner.exporting.contract import Exporter, ExportReport, Session
+from runner.exporting.check import CheckedBatch, check_outputs, output_error
+from runner.exporting.contract import Exporter, ExportReport, Session, Signature
+from runner.exporting.names import input_names, output_names
+from runner.exporting.source_lines import failing_line, forward_line
 from runner.parsing.schema import Count, Positive, Range, structure
 from runner.parsing.text import read_text
 from runner.registry import register_kernel, register_method, register_objective
@@ -79,13 +81,19 @@ __all__ = [  # noqa: RUF022
     "register_kernel",
     "to_matrix",
     # Exporters
+    "CheckedBatch",
     "ExportReport",
     "Exporter",
     "Session",
-    "allowed_output_error",
+    "Signature",
+    "check_outputs",
     "compressed_weights",
     "detach",
+    "failing_line",
+    "forward_line",
+    "input_names",
     "output_error",
+    "output_names",
     "reset_runtime",
     # Data sources
     "DataInfo",

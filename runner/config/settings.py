@@ -21,6 +21,7 @@ PYTHON_OBJECT = "python_object"
 RUN_DIRECTORY = "<run directory>"
 # Stands for "no limit" in counts of epochs and steps.
 ENDLESS = 10**9
+FreeAxes = dict[str, tuple[int, ...]] | Literal["auto", "all"]
 
 
 @frozen
@@ -71,6 +72,11 @@ class PretrainStage:
 @frozen
 class CalibrationSettings:
     batches: Positive = 16
+
+
+@frozen
+class ExportSettings:
+    free_axes: FreeAxes = "auto"
 
 
 @frozen
@@ -132,6 +138,7 @@ class Settings:
     resume: ResumeSettings = ResumeSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     calibration: CalibrationSettings = CalibrationSettings()
+    export: ExportSettings = ExportSettings()
     runtime: RuntimeSettings = RuntimeSettings()
     benchmark: BenchmarkSettings = BenchmarkSettings()
     predict: PredictSettings = PredictSettings()

@@ -38,7 +38,7 @@ _NOT_IN_FINGERPRINT = (
     *("fresh", "logger", "checkpoint", "predict", "resume.start_epoch", "resume.start_batch"),
 )
 # These choose among the runs of one model, but any run serves if none was made with them.
-_MEASURING = ("exporter", "runtime", "benchmark")
+_MEASURING = ("exporter", "export", "runtime", "benchmark")
 _ONLY_FOR_TRAINING = (
     *("optimizer", "scheduler", "checkpoint", "compile", "trainer.max_steps", "trainer.max_time"),
     *("trainer.min_epochs", "trainer.min_steps", "trainer.limit_train_batches"),

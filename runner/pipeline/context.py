@@ -66,6 +66,8 @@ class Context:
             recipe = RecipeBuilder(model, recipe).before_search()
         plan = make_plan(model, recipe, has_calibration=has_calibration)
         self.workload.task.learn(model, self.workload.samples.try_model(model))
+        if isinstance(self.settings.export.free_axes, dict):
+            self.backends.signature(model)  # It refuses an input or an axis that can't be free.
         return plan
 
     @cached_property
@@ -112,7 +114,7 @@ class Context:
     def backends(self) -> "Backends":
         from runner.pipeline.stages.backends import Backends
 
-        return Backends(self.workload, self.settings.benchmark, self.mode)
+        return Backends(self.workload, self.settings.benchmark, self.mode, self.settings.export)
 
     @property
     def search(self) -> "RecipeSearch | None":

@@ -19,6 +19,11 @@ _LEAST_DROP_WITHOUT_ERROR = 0.01
 # A float weight with this share of exact zeros was pruned on purpose.
 _PRUNED_FROM = 0.1
 
+NO_BATCH_AXIS = (
+    "No axis of the inputs holds samples that the model answers one by one, so it is timed and "
+    "exported on the whole first test batch, whatever benchmark.batch_size is."
+)
+
 
 def about_the_setup(
     workload: Workload, float_model: nn.Module, checkpoint: CheckpointInfo | None
@@ -48,6 +53,8 @@ def about_the_setup(
             "The latencies are of the module's whole step. To time the network alone, call it "
             "as self(x) in the step."
         )
+    if not workload.samples.batch_axes.exist:
+        texts.append(NO_BATCH_AXIS)
     return [Note(text) for text in texts]
 
 

@@ -12,7 +12,7 @@ from runner.runs import digests
 
 Identity = dict[str, Any]
 
-MEASURING = ("runtime", "benchmark", "exporter")
+MEASURING = ("runtime", "benchmark", "exporter", "export")
 _AFTER_TRAINING = ("optimization", "calibration", *MEASURING)
 _NEUTRAL = (
     *("task", "name", "output_root", "run", "fresh"),

@@ -27,8 +27,8 @@ class Workload:
     def of(cls, settings: Settings) -> Self:
         layout = BatchLayout(settings.objective.target)
         data = RunData(settings, layout)
-        samples = Samples(data, layout, settings.calibration.batches)
         models = ModelFactory(settings, data, layout)
+        samples = Samples(data, layout, settings.calibration.batches, models.new_model)
         task = Task(settings.objective, data, layout, samples, models)
         return cls(layout, data, samples, models, task, settings.objective)
 

@@ -43,6 +43,7 @@ class IntegerRegion:
 
     Attributes:
         uncalibrated: the tensors whose grid must come from calibration.
+        upstream: the tensors that reach an integer layer as codes.
     """
 
     def __init__(self, graph: ir.Graph, layer_grids: Mapping[ir.Node, Grid]) -> None:
@@ -53,12 +54,12 @@ class IntegerRegion:
         self._grid_sources: dict[ir.Value, ir.Value] = {}
         self._nodes: list[ir.Node] = []
 
-        upstream = self._upstream_of_layers(graph)
+        self.upstream = self._upstream_of_layers(graph)
         for node in graph:
             result = node.outputs[0]
             if _commutes(node) and operand(node) in self._grid_sources:
                 self._grid_sources[result] = self._grid_sources[operand(node)]
-            elif self._needs_output_grid(node, upstream):
+            elif self._needs_output_grid(node, self.upstream):
                 self._grid_sources[result] = self._follow_commuting(result)
             elif node not in layer_grids:
                 continue

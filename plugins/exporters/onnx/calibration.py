@@ -10,6 +10,7 @@ import onnxruntime as ort
 from runner.plugin_api import Inputs, track
 
 from .activations import Grid
+from .axes import BATCH
 from .graph import Array, serialize
 from .lowering import StaticLayer
 from .runtime import input_arrays, load
@@ -98,18 +99,20 @@ def observe(
     """Run the graph, a few rows at a time, and update each observer with its tensor."""
     session = _load_with_outputs(model, observers)
     names = [value.name for value in observers]
+    inputs = session.get_inputs()
+    axes = {entry.name: entry.shape.index(BATCH) for entry in inputs if BATCH in entry.shape}
     chunk_rows = 1
     for batch in track(batches, "Calibrating the ONNX graph"):
         arrays = input_arrays(session, batch)
         start = 0
-        while start < _count_rows(arrays):
-            chunk = _slice_rows(arrays, start, start + chunk_rows)
+        while start < _count_rows(arrays, axes):
+            chunk = _slice_rows(arrays, axes, start, start + chunk_rows)
             results = session.run(names, chunk)
             for result, its_observers in zip(results, observers.values(), strict=True):
                 for observer in its_observers:
                     observer.update(result)
 
-            rows = _count_rows(chunk)
+            rows = _count_rows(chunk, axes)
             start += rows
             result_bytes = sum(result.nbytes for result in results)
             chunk_rows = max(1, _CHUNK_BYTES * rows // result_bytes)
@@ -128,11 +131,16 @@ def _load_with_outputs(model: ir.Model, values: Iterable[ir.Value]) -> ort.Infer
     return session
 
 
-def _count_rows(arrays: Mapping[str, Array]) -> int:
-    return max(len(array) for array in arrays.values() if array.ndim)
+def _count_rows(arrays: Mapping[str, Array], batch_axes: Mapping[str, int]) -> int:
+    """Count the samples. Inputs without a batch axis are one."""
+    return max((arrays[name].shape[axis] for name, axis in batch_axes.items()), default=1)
 
 
-def _slice_rows(arrays: Mapping[str, Array], start: int, stop: int) -> dict[str, Array]:
-    """Take the same rows of each array. Scalars stay as they are."""
-    sliced = {name: array[start:stop] for name, array in arrays.items() if array.ndim}
-    return {**arrays, **sliced}
+def _slice_rows(
+    arrays: Mapping[str, Array], batch_axes: Mapping[str, int], start: int, stop: int
+) -> dict[str, Array]:
+    """Take the same samples of each array that has a batch axis. The others stay as they are."""
+    sliced = dict(arrays)
+    for name, axis in batch_axes.items():
+        sliced[name] = arrays[name][(slice(None),) * axis + (slice(start, stop),)]
+    return sliced

@@ -1,38 +1,45 @@
 """Export a model step by step: trace, rewrite, write, check."""
 
 import copy
+import textwrap
 from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
 import onnx_ir as ir
+import onnxruntime as ort
 import torch
 from torch import Tensor, nn
 
 from runner.plugin_api import (
+    CheckedBatch,
     Exporter,
     ExportReport,
     Inputs,
     Session,
+    Signature,
     UserError,
-    allowed_output_error,
     atomic_path,
     call,
+    check_outputs,
     compressed_weights,
     detach,
+    forward_line,
+    input_names,
     map_tensors,
-    output_error,
+    output_names,
     reset_runtime,
     tensors,
 )
 
 from . import runtime
+from .axes import fixed_axes, fixed_axes_notes, takes
 from .graph import finalize, serialize
 from .layers import ExportedWeight
 from .report import build_report
 from .rewrite import rewrite
-from .trace import bind_weights, input_names, output_names, trace, trace_key
+from .trace import bind_weights, trace, trace_key
 
 # A protocol buffer holds 2 GiB, and the calibration graph holds the weights as float32.
 _MAX_PARAMETERS = 500_000_000
@@ -49,7 +56,12 @@ class OnnxExporter(Exporter):
         self._trace = b""
 
     def export(
-        self, model: nn.Module, example: Inputs, calibration: Iterable[Inputs], path: Path
+        self,
+        model: nn.Module,
+        example: Inputs,
+        calibration: Iterable[Inputs],
+        path: Path,
+        signature: Signature | None = None,
     ) -> ExportReport:
         _check_size(model)
 
@@ -57,23 +69,27 @@ class OnnxExporter(Exporter):
         model = copy.deepcopy(model)
         reset_runtime(model)
         model.cpu().eval()
-        if isinstance(example, Mapping):
-            example = dict(example)
-        example = map_tensors(lambda x: x.detach().cpu(), example)
+        example = _on_cpu(example)
+        if signature is None:
+            signature = Signature.batch_first(example)
+        checks = [_on_cpu(batch) for batch in signature.checks]
 
         # 2. Record what the file must compute, and take the compression off the model.
         compressed = list(compressed_weights(model))
-        outputs = _run_model(model, example)
-        expected = tensors(outputs)
+        # The example runs last, because a model may keep what it has computed for a size.
+        batches = [*checks, example]
+        expected = [_run_model(model, batch) for batch in batches]
+        names = output_names(expected[-1])
         detach(model)
-        unrounded = None
+        unrounded: list[list[Tensor] | None] = [None] * len(batches)
         if any(weight.input is not None for weight in compressed):
-            unrounded = tensors(_run_model(model, example))
+            unrounded = [tensors(_run_model(model, batch)) for batch in batches]
 
         # 3. Trace the float model.
         model.float()
         example = map_tensors(runtime.as_float32, example)
-        onnx_model, initializers = self._float_graph(model, example)
+        onnx_model, initializers = self._float_graph(model, example, signature)
+        fixed = fixed_axes(onnx_model.graph, signature)
 
         # 4. Write the compression into the graph.
         weights = []
@@ -87,33 +103,41 @@ class OnnxExporter(Exporter):
             )
             weights.append(exported)
         layers, notes = rewrite(onnx_model, weights, chain([example], calibration))
-        finalize(onnx_model, output_names(outputs))
+        finalize(onnx_model, names)
+        notes += fixed_axes_notes(onnx_model.graph, fixed, checks)
 
         # 5. Write the file. It takes its name only if it agrees with the model.
         with atomic_path(path) as draft:
             draft.write_bytes(serialize(onnx_model))
             session, operators = runtime.load_and_list_operators(draft)
-            error = output_error(runtime.run(session, example), expected)
-            runtime_rounds = any("MatMulNBits" in op_types for op_types in operators.values())
-            limit = allowed_output_error(expected, unrounded, runtime_rounds)
-            if error > limit:
-                raise RuntimeError(
-                    f"The ONNX file's outputs differ from the model's by {error:.2%} on the "
-                    f"example, and rounding explains at most {limit:.2%}. Is the model's forward "
-                    "random, or does it behave differently under torch.export?"
+            checked = [
+                CheckedBatch(
+                    inputs=batch,
+                    actual=_run_file(session, batch, model),
+                    expected=tensors(outputs),
+                    unrounded=without_rounding,
                 )
+                for batch, outputs, without_rounding in zip(
+                    batches, expected, unrounded, strict=True
+                )
+                if takes(batch, fixed)
+            ]
+            runtime_rounds = any("MatMulNBits" in op_types for op_types in operators.values())
+            error = check_outputs(
+                checked[::-1], names, runtime_rounds=runtime_rounds, forward=forward_line(model)
+            )
         return build_report(weights, layers, operators, notes, error)
 
     def open(self, path: Path, threads: int) -> Session:
         return partial(runtime.run, runtime.load(path, threads))
 
     def _float_graph(
-        self, model: nn.Module, example: Inputs
+        self, model: nn.Module, example: Inputs, signature: Signature
     ) -> tuple[ir.Model, dict[int, ir.Value]]:
         """Trace the model, unless the last trace fits it, and return what `bind_weights` does."""
-        key = trace_key(model, example)
+        key = trace_key(model, example, signature)
         if key != self._trace_key:
-            self._trace = trace(model, example)
+            self._trace = trace(model, example, signature)
             self._trace_key = key
         onnx_model, initializers = bind_weights(self._trace, model)
         for value, name in zip(onnx_model.graph.inputs, input_names(model, example), strict=True):
@@ -128,6 +152,27 @@ def _check_size(model: nn.Module) -> None:
             f"The model has {count:,} parameters, and one ONNX file is limited to "
             f"{_MAX_PARAMETERS:,}. Deploy the packed file instead."
         )
+
+
+def _on_cpu(batch: Inputs) -> Inputs:
+    if isinstance(batch, Mapping):
+        batch = dict(batch)
+    moved: Inputs = map_tensors(lambda x: x.detach().cpu(), batch)
+    return moved
+
+
+def _run_file(session: ort.InferenceSession, batch: Inputs, model: nn.Module) -> list[Tensor]:
+    try:
+        return runtime.run(session, batch)
+    except MemoryError:
+        raise
+    except Exception as error:
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors(batch)[:4])
+        cause = textwrap.shorten(str(error), 240).rstrip(".")
+        raise UserError(
+            f"{forward_line(model)}: the file fails on a batch that the model takes ({shapes}): "
+            f"{cause}. Remove any Python branch or loop on a size, or deploy the packed file."
+        ) from error
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from .activations import IntegerRegion
 from .calibration import Observer, RangeObserver, SaturationObserver, observe
 from .float_lowering import lower_float
 from .graph import Builder, operand, sort_and_prune
+from .heads import Heads
 from .layers import ExportedWeight, GraphLayer, find_layers
 from .lowering import StaticLayer, integer_unsupported_reason, lower_dynamic, lower_static
 
@@ -71,15 +72,21 @@ def _quantize_static_layers(
         observers[value].append(value_range)
     for layer, saturation in saturations.items():
         observers[operand(layer.node)].append(saturation)
+    heads = Heads(model.graph, layers, region.upstream)
+    for value, channel_ranges in heads.observers.items():
+        observers[value].append(channel_ranges)
     if observers:
         observe(model, observers, batches)
 
     harmless = {layer for layer, saturation in saturations.items() if saturation.is_harmless}
     unsigned = [layer for layer in at_risk if layer not in harmless]
     for layer in layers:
-        layer.quantize_weights(build, signed=layer not in unsigned)
+        heads.evened_out(build, layer).quantize_weights(build, signed=layer not in unsigned)
     grids = {value: value_range.grid() for value, value_range in ranges.items()}
-    region.insert_quantizers(build, grids)
+    if heads.grids:
+        sort_and_prune(model)
+        region = IntegerRegion(model.graph, {layer.node: layer.grid for layer in layers})
+    region.insert_quantizers(build, grids | heads.grids)
     return list(dict.fromkeys(layer.weight.layer.module for layer in unsigned))
 
 

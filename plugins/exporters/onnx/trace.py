@@ -1,10 +1,7 @@
 """Trace a model to a float graph without weights, so that one trace serves several exports."""
 
-import inspect
 import textwrap
-from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -13,14 +10,16 @@ from torch import Tensor, nn
 
 from runner.plugin_api import (
     Inputs,
+    Signature,
     UserError,
     call_arguments,
+    failing_line,
     leaves_and_structure,
     replace_tensors,
-    tensor_paths,
     tensors,
 )
 
+from .axes import dynamic_shapes, name_axes
 from .graph import serialize
 from .quiet import silence_libraries
 
@@ -46,7 +45,7 @@ class _FlatModel(nn.Module):
         return tensors(self.model(*args, **kwargs))
 
 
-def trace_key(model: nn.Module, example: Inputs) -> object:
+def trace_key(model: nn.Module, example: Inputs, signature: Signature) -> object:
     """Describe what a trace depends on. The values of parameters and buffers are not part of it."""
     modules = []
     for name, module in model.named_modules(remove_duplicate=False):
@@ -62,18 +61,17 @@ def trace_key(model: nn.Module, example: Inputs) -> object:
         weights.append((first_name, tensor.shape, tensor.dtype))
 
     leaves, structure = leaves_and_structure(call_arguments(example))
-    inputs: list[object] = []
-    for leaf in leaves:
-        if isinstance(leaf, Tensor):
-            inputs.append((leaf.shape[1:], leaf.dtype))
-        else:
-            inputs.append(repr(leaf))
-    return modules, weights, structure, inputs
+    constants = [None if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves]
+    inputs = []
+    for tensor, batch_axis in zip(tensors(leaves), signature.batch, strict=True):
+        sizes = [size for axis, size in enumerate(tensor.shape) if axis != batch_axis]
+        inputs.append((batch_axis, sizes, tensor.dtype))
+    return modules, weights, structure, constants, inputs, signature.required, signature.optional
 
 
-def trace(model: nn.Module, example: Inputs) -> bytes:
+def trace(model: nn.Module, example: Inputs, signature: Signature) -> bytes:
     """Export to a serialized model, whose parameters and buffers are inputs after the real ones."""
-    inputs = [_tracing_input(x) for x in tensors(example)]
+    inputs = list(map(_tracing_input, tensors(example), signature.batch))
     with silence_libraries():
         from onnxscript.optimizer import optimize
 
@@ -81,16 +79,13 @@ def trace(model: nn.Module, example: Inputs) -> bytes:
             program = torch.onnx.export(
                 _FlatModel(model, example).eval(),
                 (inputs,),
-                dynamic_shapes=([_free_axes(x) for x in inputs],),
+                dynamic_shapes=(dynamic_shapes(signature),),
                 opset_version=OPSET,
                 optimize=False,
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:
-            raise UserError(
-                "torch can't export the model to ONNX with a free batch size: "
-                f"{_root_cause(error)} Change that part of its forward, or deploy the packed file."
-            ) from error
+            raise UserError(_explain(error, model)) from error
         assert program is not None
         traced = program.model
         # The optimizer would fold weights into each other, and they would lose their names.
@@ -100,7 +95,7 @@ def trace(model: nn.Module, example: Inputs) -> bytes:
                 value.const_value = None
                 traced.graph.inputs.append(value)
         optimize(traced)
-    _name_axes(traced.graph, len(inputs))
+    name_axes(traced.graph, signature)
     return serialize(traced)
 
 
@@ -123,34 +118,6 @@ def bind_weights(traced: bytes, model: nn.Module) -> tuple[ir.Model, dict[int, i
     return bound, initializers
 
 
-def input_names(model: nn.Module, example: Inputs) -> list[str]:
-    """Name the inputs: a mapping's keys, `input` for a lone tensor, else `forward`'s arguments."""
-    args, kwargs = call_arguments(example)
-    if kwargs:
-        return _tensor_names(kwargs, "input")
-    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    parameters = inspect.signature(model.forward).parameters.values()
-    names = [parameter.name for parameter in parameters if parameter.kind in positional]
-    if len(tensors(args)) > 1 and len(args) <= len(names):
-        named_args = dict(zip(names, args, strict=False))
-        return _tensor_names(named_args, "input")
-    return _tensor_names(args, "input")
-
-
-def output_names(outputs: Any) -> list[str]:
-    """Name the outputs: a mapping's keys, `output` for a lone tensor, else `output_0`, ..."""
-    return _tensor_names(outputs, "output")
-
-
-def _tensor_names(tree: Any, stem: str) -> list[str]:
-    if isinstance(tree, Mapping):
-        return [f"{key}{path}" for key, branch in tree.items() for path in tensor_paths(branch)]
-    count = len(tensors(tree))
-    if count == 1:
-        return [stem]
-    return [f"{stem}_{index}" for index in range(count)]
-
-
 def _named_weights(model: nn.Module) -> dict[str, Tensor]:
     """Collect every parameter and buffer, under each name that the graph may use for it."""
     return {
@@ -159,58 +126,25 @@ def _named_weights(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _tracing_input(x: Tensor) -> Tensor:
-    """Copy `x`, and repeat a single row: torch.export takes a size of 1 for a constant."""
-    if x.ndim > 0 and len(x) == 1:
-        return torch.cat([x, x])
+def _tracing_input(x: Tensor, batch_axis: int | None) -> Tensor:
+    """Copy `x`, and repeat a single sample: torch.export takes a size of 1 for a constant."""
+    if batch_axis is not None and x.shape[batch_axis] == 1:
+        return torch.cat([x, x], batch_axis)
     return x.clone()
 
 
-def _root_cause(error: BaseException) -> str:
-    """Quote the start of the first error, without the pages of advice that torch wraps it in."""
+def _explain(error: BaseException, model: nn.Module) -> str:
+    """Name the line, quote the first error without torch's pages of advice, and give a fix."""
+    place = failing_line(error, model)
     while error.__cause__ is not None:
         error = error.__cause__
     first_paragraph = str(error).split("\n\n")[0]
-    return textwrap.shorten(first_paragraph, 400).rstrip(".") + "."
+    cause = textwrap.shorten(first_paragraph, 240).rstrip(".")
 
-
-def _free_axes(x: Tensor) -> dict[int, Any]:
-    """Free the batch axis, and the length of token sequences if the model allows it."""
-    axes = {}
-    if x.ndim > 0:
-        axes[0] = torch.export.Dim.DYNAMIC
-    if x.ndim == 2 and not x.is_floating_point():
-        axes[1] = torch.export.Dim.AUTO
-    return axes
-
-
-def _name_axes(graph: ir.Graph, input_count: int) -> None:
-    """Rename torch's symbols for the free axes to `batch` and `sequence`, in the whole graph."""
-    names = _axis_names(graph, input_count)
-    results = [value for node in graph for value in node.outputs]
-    for value in [*graph.inputs, *results]:
-        if value.shape is None:
-            continue
-        sizes: list[int | str | None] = []
-        for size in value.shape:
-            if isinstance(size, int):
-                sizes.append(size)
-            else:
-                sizes.append(names.get(size.value, size.value))
-        value.shape = ir.Shape(sizes)
-
-
-def _axis_names(graph: ir.Graph, input_count: int) -> dict[str | None, str]:
-    names: dict[str | None, str] = {}
-    sequences = 0
-    for value in graph.inputs[:input_count]:
-        for axis, size in enumerate(value.shape or ()):
-            if not isinstance(size, ir.SymbolicDim) or size.value in names:
-                continue
-            if axis == 0:
-                names[size.value] = "batch"
-                continue
-            # Two lengths that the model never ties together must keep separate names.
-            sequences += 1
-            names[size.value] = "sequence" if sequences == 1 else f"sequence_{sequences}"
-    return names
+    fix = "Write that step with other operators"
+    if "data-dependent" in first_paragraph:
+        fix = "In place of Python's branch on a tensor's values, use torch.where or torch.cond"
+    elif "specialized" in str(error):
+        cause = "it turns the size of a free axis into a constant"
+        fix = "Compute with x.shape as it is: no int(), len() or Python loop over that axis"
+    return f"{place}: torch can't export this to ONNX: {cause}. {fix}, or deploy the packed file."

@@ -9,8 +9,10 @@ from torch.utils import _pytree as pytree
 
 from runner.errors import UserError
 
-# One argument, positional arguments or keyword arguments. The batch is axis 0 of every tensor.
+# One argument, positional arguments or keyword arguments.
 Inputs = Tensor | Sequence[Any] | Mapping[str, Any]
+# One axis of a batch of inputs: a tensor's index in `tensors(inputs)`, and its axis.
+Axis = tuple[int, int]
 
 CPU = torch.device("cpu")
 

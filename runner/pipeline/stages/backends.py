@@ -1,5 +1,6 @@
 """The ways to run a model: in torch, on our kernels, and from an exported file."""
 
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -21,14 +22,17 @@ from runner.compression.tensor.calls import (
     replace_tensors,
     tensors,
 )
-from runner.config.settings import BenchmarkSettings
-from runner.exporting.contract import Exporter, ExportReport, Session
+from runner.config.settings import BenchmarkSettings, ExportSettings
+from runner.exporting.check import checked_rows
+from runner.exporting.contract import Exporter, ExportReport, Session, Signature
+from runner.exporting.free_axes import add_free_axes
+from runner.exporting.source_lines import forward_line
 from runner.workload.lightning.hooks import replaced
 from runner.workload.workload import Workload
 
 
 class NotScorableError(Exception):
-    """The module's steps never called the exported file, so their score is not the file's."""
+    """An exported file can't get a score of its own. The message says why."""
 
 
 @attrs.frozen(kw_only=True)
@@ -58,10 +62,11 @@ class Backends:
     workload: Workload
     benchmark: BenchmarkSettings
     mode: RuntimeMode
+    export: ExportSettings
 
     def example(self) -> Inputs:
         """Return the input that is timed."""
-        return self.workload.samples.example(self.benchmark.batch_size)
+        return self.workload.samples.timed_example(self.benchmark.batch_size)
 
     def input_shapes(self) -> list[list[int]]:
         return [list(tensor.shape) for tensor in tensors(self.example())]
@@ -98,11 +103,29 @@ class Backends:
             reasons=reasons,
         )
 
+    def signature(self, model: nn.Module) -> Signature:
+        """Find the axes that a file must leave free, and batches to check it on."""
+        samples = self.workload.samples
+        example = samples.example(2)
+        checks = list(samples.sizes.other_sizes)
+        if samples.batch_axes.exist:
+            most = checked_rows(example, samples.try_model(model))
+            real = samples.batch_axes.count(samples.first())
+            # At least three, which is a second size of the batch axis.
+            checks.append(samples.example(max(min(most, real), 3)))
+        of_data = Signature(
+            batch=samples.batch_axes.axes,
+            required=frozenset(samples.sizes.varying),
+            checks=tuple(checks),
+        )
+        return add_free_axes(of_data, self.export.free_axes, model.eval(), example)
+
     def write_file(self, model: nn.Module, exporter: Exporter, path: Path) -> ExportReport:
-        """Export `model`, which is left as it is."""
+        """Export `model`, which is put in eval mode and otherwise left as it is."""
         self.workload.layout.require_forward("an export")
         samples = self.workload.samples
-        return exporter.export(model, samples.example(2), samples.calibration() or (), path)
+        calibration = samples.calibration() or ()
+        return exporter.export(model, samples.example(2), calibration, path, self.signature(model))
 
     def in_file(self, model: nn.Module, exporter: Exporter, path: Path) -> Backend:
         """Export `model` to `path`, and run it from there."""
@@ -134,14 +157,28 @@ class Backends:
         def forward(*args: Any, **kwargs: Any) -> Any:
             nonlocal steps_called
             steps_called = steps_called or self.workload.layout.route is None or _in_step(model)
-            return replace_tensors(outputs, session(_shaped_like(example, args, kwargs)))
+            try:
+                return replace_tensors(outputs, session(_shaped_like(example, args, kwargs)))
+            except Exception as error:
+                raise NotScorableError(_failed_on_batch(model, (args, kwargs), error)) from error
 
         with ExitStack() as stack:
             for module in entry_modules:
                 stack.enter_context(replaced(module, "forward", forward))
             yield model
         if not steps_called:
-            raise NotScorableError
+            raise NotScorableError(
+                "the module's steps do not go through its forward, so it can't be scored"
+            )
+
+
+def _failed_on_batch(model: nn.Module, inputs: Any, error: Exception) -> str:
+    shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors(inputs)[:4])
+    cause = textwrap.shorten(str(error), 240).rstrip(".")
+    return (
+        f"it fails on a test batch ({shapes}) that {forward_line(model)} takes: {cause}. Set "
+        "export.free_axes=all if a size differs, or give each batch the same tensors"
+    )
 
 
 def _in_step(module: Any) -> bool:

@@ -13,6 +13,7 @@ from runner.compression.lifecycle import detach
 from runner.compression.runtime.speedup import Speed
 from runner.compression.tensor.calls import Inputs, call
 from runner.exporting.contract import Exporter
+from runner.pipeline.notes import NO_BATCH_AXIS
 from runner.pipeline.stages.backends import Backends
 from runner.pipeline.stages.export import ExportedFile, export
 from runner.pipeline.stages.race import race
@@ -37,13 +38,16 @@ def benchmark(
     raced = race(float_model, contestants, exporters, backends, output_root, seconds=1.0)
 
     batch_size = backends.benchmark.batch_size
+    if not backends.workload.samples.batch_axes.exist:
+        batch_size = 1
+        notes.append(NO_BATCH_AXIS)
     detach(model.cpu())
     return {
         "batch_size": batch_size,
         "threads": backends.benchmark.threads,
         "input_shapes": backends.input_shapes(),
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "macs": _count_macs(model, backends.workload.samples.example(1)),
+        "macs": _count_macs(model, backends.workload.samples.timed_example(1)),
         "float_backends": {name: _times(speed, batch_size) for name, speed in raced.floats.items()},
         "backends": {
             name: _times(speed, batch_size) | _speedup(speed)

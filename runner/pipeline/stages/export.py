@@ -15,6 +15,7 @@ from runner.pipeline.stages.backends import Backend, Backends
 from runner.runs.result import FailedExport
 
 log = logging.getLogger(__name__)
+_LONGEST_CAUSE = 900  # characters
 
 
 @attrs.frozen
@@ -41,7 +42,7 @@ def export(
         except Exception as error:
             log.debug("The export failed", exc_info=True)
             path.unlink(missing_ok=True)
-            cause = " ".join(str(error).split())[:600] or type(error).__name__
+            cause = " ".join(str(error).split())[:_LONGEST_CAUSE] or type(error).__name__
             exports[name] = FailedExport(cause, transient=_is_transient(error))
             continue
         for note in backend.notes:

@@ -72,10 +72,8 @@ class Scores:
         try:
             with backend.as_module() as module:
                 evaluation = self.scorer.evaluate(module, on_cpu=not backend.on_gpu)
-        except NotScorableError:
-            return Quality(
-                rejected="the module's steps do not go through its forward, so it can't be scored"
-            )
+        except NotScorableError as error:
+            return Quality(rejected=str(error))
         rejected = self._rejection(evaluation, tolerance)
         return attrs.evolve(self._against_float(evaluation), rejected=rejected)
 

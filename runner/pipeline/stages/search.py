@@ -221,7 +221,7 @@ class RecipeSearch:
                 units,
                 options,
                 cache,
-                example=workload.samples.example(benchmark.batch_size),
+                example=workload.samples.timed_example(benchmark.batch_size),
                 mode=self.mode,
                 threads=benchmark.threads,
             )
