@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -78,6 +79,7 @@ class ModelFactory:
             model = self.new_model()
             if self._settings.weights:
                 load_weights(model, self._settings.weights)
+            self._layout.follow(model)
             return model
 
         model = self.new_model(checkpoint.model)
@@ -87,6 +89,7 @@ class ModelFactory:
             set_weights_origin(model, None)
         else:
             load_weights(model, checkpoint.path)
+        self._layout.follow(model)
         return model
 
     def load(self, checkpoint: CheckpointInfo | None, overrides: Node | None = None) -> nn.Module:
@@ -123,7 +126,10 @@ class ModelFactory:
         # On a GPU, transformers would download code and run it in place of the model's layers.
         os.environ.setdefault("USE_HUB_KERNELS", "NO")
         seed_everything(seed_from(self._settings.seed, "model", overrides))
-        model = instantiate(node, "model", **sizes)
+        with warnings.catch_warnings():
+            # Our checkpoints leave such arguments out, and Lightning would repeat it at each build.
+            warnings.filterwarnings("ignore", ".*is already saved during checkpointing")
+            model = instantiate(node, "model", **sizes)
         if any(base.__module__.startswith("pytorch_lightning.") for base in type(model).__mro__):
             raise UserError(
                 f"model: {type(model).__name__} is built on pytorch_lightning, which was imported "
