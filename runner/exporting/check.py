@@ -87,8 +87,8 @@ def check_outputs(
         )
         if channel is not None:
             raise WrongOutputsError(
-                f'{forward}: channel {channel.index} on axis {channel.axis} of "{name}" in the file '
-                f"differs from the model's by {channel.error:.0%}, and rounding explains at most "
+                f'{forward}: channel {channel.index} on axis {channel.axis} of "{name}" '
+                f"is off by {channel.error:.0%} in the file, and rounding explains at most "
                 f"{channel.limit:.0%}. Give the layer that computes it float inputs, with a rule "
                 "in optimization.module_name_configs."
             )

@@ -129,7 +129,9 @@ def _resized(example: Inputs, axes: list[Axis], size: int) -> Inputs:
     """Copy the example, cut or repeated along `axes`, so that its values stay real ones."""
     inputs = [tensor.clone() for tensor in tensors(example)]
     for index, axis in axes:
-        positions = torch.arange(size) % max(inputs[index].shape[axis], 1)
+        positions = torch.arange(size, device=inputs[index].device) % max(
+            inputs[index].shape[axis], 1
+        )
         inputs[index] = inputs[index].index_select(axis, positions)
     resized: Inputs = replace_tensors(example, inputs)
     return resized

@@ -45,7 +45,8 @@ class BatchAxes:
             if axis is None:
                 taken.append(tensor.clone())
             else:
-                taken.append(tensor.index_select(axis, torch.tensor(rows) % tensor.shape[axis]))
+                indices = torch.tensor(rows, device=tensor.device) % tensor.shape[axis]
+                taken.append(tensor.index_select(axis, indices))
         chosen: Inputs = replace_tensors(inputs, taken)
         return chosen
 

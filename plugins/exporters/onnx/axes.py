@@ -28,6 +28,29 @@ def dynamic_shapes(signature: Signature) -> list[dict[int, Any]]:
     return shapes
 
 
+def fix_narrowed_axes(
+    graph: ir.Graph, ranges: Mapping[Any, Any], signature: Signature, example: Inputs
+) -> None:
+    """Declare an optional axis fixed if the trace does not hold for its size in some check.
+
+    torch narrows an axis's range at a Python loop or branch on it, and ONNX has no such ranges.
+
+    Args:
+        ranges: the exported program's `range_constraints`.
+    """
+    range_by_name = {str(symbol): valid for symbol, valid in ranges.items()}
+    for index, axis in signature.optional:
+        value = graph.inputs[index]
+        assert value.shape is not None
+        valid = range_by_name.get(str(value.shape[axis]))
+        if valid is None:
+            continue
+        sizes = [tensors(batch)[index].shape[axis] for batch in signature.checks]
+        if not all(valid.lower <= size <= valid.upper for size in sizes):
+            value.shape = value.shape.copy()
+            value.shape[axis] = tensors(example)[index].shape[axis]
+
+
 def fixed_axes(graph: ir.Graph, signature: Signature) -> AxisSizes:
     """Return the optional axes that the trace has fixed."""
     fixed = {}
@@ -50,7 +73,7 @@ def fixed_axes_notes(graph: ir.Graph, fixed: AxisSizes, checks: Sequence[Inputs]
     """Tell the user of each fixed axis that the model itself has taken at another size."""
     return [
         f'Axis {axis} of "{graph.inputs[index].name}" is fixed at {size}, because the model\'s '
-        "code turns that size into a constant."
+        "code loops or branches on that size."
         for (index, axis), size in fixed.items()
         if any(tensors(batch)[index].shape[axis] != size for batch in checks)
     ]

@@ -1,6 +1,5 @@
 """Trace a model to a float graph without weights, so that one trace serves several exports."""
 
-import textwrap
 from functools import partial
 
 import onnx
@@ -13,13 +12,13 @@ from runner.plugin_api import (
     Signature,
     UserError,
     call_arguments,
-    failing_line,
     leaves_and_structure,
     replace_tensors,
     tensors,
 )
 
-from .axes import dynamic_shapes, name_axes
+from .axes import dynamic_shapes, fix_narrowed_axes, name_axes
+from .failures import explain_failure
 from .graph import serialize
 from .quiet import silence_libraries
 
@@ -85,7 +84,7 @@ def trace(model: nn.Module, example: Inputs, signature: Signature) -> bytes:
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:
-            raise UserError(_explain(error, model)) from error
+            raise UserError(explain_failure(error, model)) from error
         assert program is not None
         traced = program.model
         # The optimizer would fold weights into each other, and they would lose their names.
@@ -95,6 +94,8 @@ def trace(model: nn.Module, example: Inputs, signature: Signature) -> bytes:
                 value.const_value = None
                 traced.graph.inputs.append(value)
         optimize(traced)
+    assert program.exported_program is not None
+    fix_narrowed_axes(traced.graph, program.exported_program.range_constraints, signature, example)
     name_axes(traced.graph, signature)
     return serialize(traced)
 
@@ -131,20 +132,3 @@ def _tracing_input(x: Tensor, batch_axis: int | None) -> Tensor:
     if batch_axis is not None and x.shape[batch_axis] == 1:
         return torch.cat([x, x], batch_axis)
     return x.clone()
-
-
-def _explain(error: BaseException, model: nn.Module) -> str:
-    """Name the line, quote the first error without torch's pages of advice, and give a fix."""
-    place = failing_line(error, model)
-    while error.__cause__ is not None:
-        error = error.__cause__
-    first_paragraph = str(error).split("\n\n")[0]
-    cause = textwrap.shorten(first_paragraph, 240).rstrip(".")
-
-    fix = "Write that step with other operators"
-    if "data-dependent" in first_paragraph:
-        fix = "In place of Python's branch on a tensor's values, use torch.where or torch.cond"
-    elif "specialized" in str(error):
-        cause = "it turns the size of a free axis into a constant"
-        fix = "Compute with x.shape as it is: no int(), len() or Python loop over that axis"
-    return f"{place}: torch can't export this to ONNX: {cause}. {fix}, or deploy the packed file."

@@ -9,13 +9,15 @@ from rich import filesize
 from torch import nn
 
 from runner.errors import UserError
+from runner.exporting.check import WrongOutputsError
 from runner.exporting.contract import Exporter
+from runner.exporting.source_lines import failing_line
 from runner.pipeline.saved_models import ModelInUse
 from runner.pipeline.stages.backends import Backend, Backends
 from runner.runs.result import FailedExport
 
 log = logging.getLogger(__name__)
-_LONGEST_CAUSE = 900  # characters
+_LONGEST_CAUSE = 600  # characters, of an error that is not ours
 
 
 @attrs.frozen
@@ -42,8 +44,7 @@ def export(
         except Exception as error:
             log.debug("The export failed", exc_info=True)
             path.unlink(missing_ok=True)
-            cause = " ".join(str(error).split())[:_LONGEST_CAUSE] or type(error).__name__
-            exports[name] = FailedExport(cause, transient=_is_transient(error))
+            exports[name] = FailedExport(_describe(error, model), transient=_is_transient(error))
             continue
         for note in backend.notes:
             log.info("%s: %s", path.name, note)
@@ -71,6 +72,20 @@ def export_in_use(
         log.info("%s is not fused: %s", name, reason)
     log.info("Wrote %s (%s)", path, filesize.decimal(path.stat().st_size))
     return path
+
+
+def _describe(error: Exception, model: nn.Module) -> str:
+    """Put an error on one line. A library's gets a place in the model and a fix, as ours have."""
+    message = " ".join(str(error).split())
+    if isinstance(error, UserError | WrongOutputsError):
+        return message
+    cause = message[:_LONGEST_CAUSE] or type(error).__name__
+    if _is_transient(error):
+        return cause
+    return (
+        f"{failing_line(error, model)}: {cause.rstrip('.')}. Write the step that this names with "
+        "other operators, or deploy the packed file."
+    )
 
 
 def _is_transient(error: BaseException | None) -> bool:

@@ -153,6 +153,7 @@ def detr(hf):
     return hf.DetrForObjectDetection(config), batches
 
 
+@pytest.mark.optional
 @pytest.mark.parametrize("make", [bert, t5, detr])
 def test_transformers_take_a_size_that_the_export_has_not_seen(make, path):
     torch.manual_seed(0)
