@@ -110,14 +110,15 @@ class EarlyExit(nn.Module):
         return self.second(guess)
 
 
-class Levels(nn.Linear):
+class Levels(nn.Module):
     """Takes a list with any number of tensors."""
 
     def __init__(self):
-        super().__init__(4, 2)
+        super().__init__()
+        self.classify = nn.Linear(4, 2)
 
     def forward(self, levels, gain):
-        return super().forward(sum(levels) * gain)
+        return self.classify(sum(levels) * gain)
 
 
 class GrowingLists(Batches):
