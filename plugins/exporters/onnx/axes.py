@@ -42,9 +42,10 @@ def fix_narrowed_axes(
     for index, axis in signature.optional:
         value = graph.inputs[index]
         assert value.shape is not None
-        valid = range_by_name.get(str(value.shape[axis]))
-        if valid is None:
+        declared = value.shape[axis]
+        if isinstance(declared, int) or declared.value not in range_by_name:
             continue
+        valid = range_by_name[declared.value]
         sizes = [tensors(batch)[index].shape[axis] for batch in signature.checks]
         if not all(valid.lower <= size <= valid.upper for size in sizes):
             value.shape = value.shape.copy()

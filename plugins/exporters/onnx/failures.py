@@ -21,21 +21,24 @@ def explain_failure(error: BaseException, model: nn.Module) -> str:
     if "data-dependent" in first_paragraph:
         fix = "In place of Python's branch on a tensor's values, use torch.where or torch.cond"
     elif "static shape" in first_paragraph or "specialized" in first_paragraph:
-        place = failing_line(RuntimeError(_stack_that_fixed_a_size(first_error)), model)
+        place = failing_line(RuntimeError(_line_that_fixed_a_size(first_error)), model)
         cause = "it turns the size of a free axis into a constant"
         fix = "Use x.shape as it is, with no int() or Python loop over that axis"
     return f"{place}: torch can't export this to ONNX: {cause}. {fix}, or deploy the packed file."
 
 
-def _stack_that_fixed_a_size(error: BaseException) -> str:
-    """Return the calls that first equated a size with a number, as a traceback prints them.
+def _line_that_fixed_a_size(error: BaseException) -> str:
+    """Return the line that narrowed an axis to one size, as a traceback prints it.
 
-    torch raises only after the trace, so they are in its records and not in the error.
+    torch raises only after the trace, so that line is in its records and not in the error.
     """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         shapes = getattr(frame.f_locals.get("fake_mode"), "shape_env", None)
-        for records in getattr(shapes, "deferred_runtime_asserts", {}).values():
-            for record in records:
-                if record.expr.is_Equality and any(side.is_number for side in record.expr.args):
-                    return "".join(record.stack.format())
+        if shapes is None:
+            continue
+        for symbol, places in shapes.var_to_range_sloc.items():
+            place = places.upper.framework_loc
+            is_fixed = shapes.var_to_range[symbol].is_singleton()
+            if is_fixed and isinstance(place, traceback.FrameSummary):
+                return "".join(traceback.format_list([place]))
     return str(error)
