@@ -7,6 +7,7 @@ from runner.plugin_api import ExportReport
 from .float_lowering import blockwise_unsupported_reason
 from .layers import ExportedWeight, GraphLayer
 from .lowering import integer_unsupported_reason
+from .recurrent import INTEGER_LSTM, INTEGER_LSTM_NOTE, RecurrentLayer
 
 _PACKED_KERNELS = {
     "QLinearConv",
@@ -16,6 +17,7 @@ _PACKED_KERNELS = {
     "MatMulIntegerToFloat",
     "DynamicQuantizeMatMul",
     "MatMulNBits",
+    INTEGER_LSTM,
 }
 
 
@@ -38,6 +40,8 @@ def build_report(
         if kernel is None:
             kernel = layer.node.op_type
             unfused.setdefault(layer.module, _unfused_reason(layer))
+        if isinstance(layer, RecurrentLayer) and layer.float_reason:
+            unfused[layer.module] = layer.float_reason
         module_kernels = kernels.setdefault(layer.module, [])
         if kernel not in module_kernels:
             module_kernels.append(kernel)
@@ -52,6 +56,8 @@ def build_report(
 
     if any("MatMulNBits" in names for names in kernels.values()):
         notes = [*notes, "MatMulNBits rounds its inputs to 8 bits, in blocks."]
+    if any(INTEGER_LSTM in names for names in kernels.values()):
+        notes = [*notes, INTEGER_LSTM_NOTE]
     return ExportReport(
         kernels={module: "+".join(names) for module, names in kernels.items()},
         unfused=unfused,
