@@ -15,6 +15,7 @@ from runner.compression.methods import CalibrationStats
 from runner.compression.tensor.batches import evaluating, refuse_single_batch, run_batch
 from runner.compression.tensor.calls import Inputs, main_output
 from runner.compression.tensor.packed import to_matrix
+from runner.compression.tensor.padding import Padding
 from runner.compression.tensor.recurrent import step_inputs
 from runner.console.progress import track
 from runner.errors import UserError
@@ -80,7 +81,7 @@ class Calibrator:
 
         sensitive = [weight for weight in weights if "sensitivity" in weight.stack.needs()]
         generator = torch.Generator().manual_seed(0)
-        with self._observing_inputs(weights, observe), _requiring_gradients(sensitive):
+        with self._observing_inputs(weights, observe), requiring_gradients(sensitive):
             for batch in self._each_batch("Calibrating"):
                 with torch.set_grad_enabled(bool(sensitive)):
                     outputs = run_batch(self._model, batch)
@@ -129,6 +130,7 @@ class Calibrator:
         observe: Callable[[AttachedWeight, nn.Module, Tensor], None],
     ) -> Iterator[None]:
         """Put the model in eval mode, and pass each input of these weights to `observe`."""
+        padding = Padding()
 
         def hook(
             weight: AttachedWeight,
@@ -147,6 +149,11 @@ class Calibrator:
                 return
             if x.is_nested:
                 x = torch.cat(x.unbind())
+            elif (
+                weight.stack.layer.kind != "recurrent"
+                and "convolution" not in weight.stack.layer.kind
+            ):
+                x = padding.strip(x)
             if not x.is_floating_point() or not x.numel():
                 return
             if not torch.stack(x.aminmax()).isfinite().all():
@@ -158,6 +165,7 @@ class Calibrator:
                 observe(weight, module, x)
 
         with evaluating(self._model), ExitStack() as undo:
+            undo.enter_context(padding.watching(self._model))
             for weight in weights:
                 for name, module, parameter in weight.sites:
                     if transform_of(module) or "hessian" in weight.stack.needs():
@@ -200,11 +208,12 @@ class Calibrator:
 
 
 @contextmanager
-def _requiring_gradients(weights: Sequence[AttachedWeight]) -> Iterator[None]:
+def requiring_gradients(weights: Sequence[AttachedWeight]) -> Iterator[None]:
     """Let gradients reach these weights, even if the user froze them."""
     if weights and torch.is_inference_mode_enabled():
         raise UserError(
-            "Weighing by sensitivity needs gradients. Compress outside torch.inference_mode()."
+            "Tuning and weighing by sensitivity need gradients. "
+            "Compress outside torch.inference_mode()."
         )
     with ExitStack() as undo:
         for weight in weights:

@@ -49,6 +49,7 @@ class TaskFinder:
         self._layout = layout
         self._samples = samples
         self._models = models
+        self._is_dense = False
         self._found: tuple[str, Objective] | None = None
 
     def learn(self, model: nn.Module, outputs: Any = None) -> None:
@@ -63,6 +64,7 @@ class TaskFinder:
         form = OutputFormat(holds, self._find_axis(main_output(outputs)))
         objective = cls(form, self._find_labels(model))
         objective.prediction(outputs)  # It refuses outputs that it can't read.
+        self._is_dense = model_task(model) is not None and main_output(outputs).ndim > 2
         self._found = (kind, objective)
 
     @property
@@ -82,7 +84,13 @@ class TaskFinder:
             return True
         if self._data.info.kind == "unlabelled":
             return False
-        return objective.metric is not None or self._settings.loss is not None
+        if self._settings.loss is not None:
+            return True
+        # A class for the whole sample, such as its folder's name, judges no pixel and no token.
+        labels_whole_samples = self._data.source is not None and self._data.info.class_names
+        if labels_whole_samples and self._data.info.kind == "classification" and self._is_dense:
+            return False
+        return objective.metric is not None
 
     @property
     def is_scored_by_agreement(self) -> bool:

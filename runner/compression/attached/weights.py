@@ -8,7 +8,7 @@ import attrs
 from torch import nn
 
 from runner.compression.attached.frozen import FrozenWeight
-from runner.compression.attached.report import add_note
+from runner.compression.attached.report import add_note, set_status, status_of
 from runner.compression.attached.shadow import (
     latent,
     set_stack,
@@ -17,7 +17,7 @@ from runner.compression.attached.shadow import (
     transform_of,
 )
 from runner.compression.attached.stack import Stack
-from runner.compression.tensor.activations import InputTransform
+from runner.compression.tensor.activations import InputTransform, SmoothedInput
 from runner.compression.tensor.packed import PackedInput, PackedWeight
 from runner.errors import UserError
 
@@ -96,9 +96,12 @@ def freeze(weight: AttachedWeight) -> None:
         weight.note("pruning left none of its weights")
     frozen = FrozenWeight(packed, weight.parameter)
     for name, module, parameter in weight.sites:
+        if weight.stack.codec:
+            choice = weight.stack.codec.choice(weight.stack)
+            set_status(module, attrs.evolve(status_of(module), choice=choice))
         transform = transform_of(module)
         packed_input = None
-        if transform is not None:
+        if transform is not None and not transform.stays_float():
             packed_input = transform.packed()
             if packed_input is None:
                 log.warning("%s was never called in calibration, so its input stays float.", name)
@@ -114,6 +117,8 @@ def install(
     transform = None
     if packed_input is not None:
         transform = InputTransform(packed_input)
+        if frozen.column_scale is not None:
+            transform = SmoothedInput(packed_input, frozen.column_scale)
         transform.progress = 1.0
     set_transform(module, transform)
 

@@ -54,6 +54,7 @@ class Kernel:
             then decodes on each call. Such a kernel needs no `forward`, and fits any layer.
         float32_only: in a 16-bit layer, it is given a float32 copy of the input, and its output
             is rounded to the layer's type.
+        smooths: it knows a weight's `column_scale`. Other kernels are not offered such a weight.
     """
 
     modes: ClassVar[int] = RuntimeMode.CPU | RuntimeMode.INFERENCE_AUTO
@@ -61,6 +62,7 @@ class Kernel:
     transforms_input: ClassVar[bool] = False
     computes: ClassVar[bool] = True
     float32_only: ClassVar[bool] = False
+    smooths: ClassVar[bool] = False
 
     @classmethod
     def refusal(cls, layer: KernelLayer) -> str | None:
