@@ -165,6 +165,9 @@ class Backends:
         with ExitStack() as stack:
             for module in entry_modules:
                 stack.enter_context(replaced(module, "forward", forward))
+                # The file holds what the module's own hooks do, so they must not do it again.
+                for hooks in ("_forward_pre_hooks", "_forward_hooks"):
+                    stack.enter_context(replaced(module, hooks, {}))
             yield model
         if not steps_called:
             raise NotScorableError(
