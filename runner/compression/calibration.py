@@ -149,7 +149,10 @@ class Calibrator:
                 return
             if x.is_nested:
                 x = torch.cat(x.unbind())
-            elif weight.stack.layer.kind in ("linear", "embedding"):  # An embedding may be a head.
+            elif (
+                weight.stack.layer.kind != "recurrent"
+                and "convolution" not in weight.stack.layer.kind
+            ):
                 x = padding.strip(x)
             if not x.is_floating_point() or not x.numel():
                 return
@@ -161,7 +164,8 @@ class Calibrator:
             with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
                 observe(weight, module, x)
 
-        with evaluating(self._model), padding.watching(self._model), ExitStack() as undo:
+        with evaluating(self._model), ExitStack() as undo:
+            undo.enter_context(padding.watching(self._model))
             for weight in weights:
                 for name, module, parameter in weight.sites:
                     if transform_of(module) or "hessian" in weight.stack.needs():

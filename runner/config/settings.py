@@ -22,6 +22,7 @@ RUN_DIRECTORY = "<run directory>"
 RUN_DIRECTORY_INTERPOLATION = "${hydra:runtime.output_dir}"
 # Stands for "no limit" in counts of epochs and steps.
 ENDLESS = 10**9
+FreeAxes = dict[str, tuple[int, ...]] | Literal["auto", "all"]
 
 
 @frozen
@@ -72,6 +73,11 @@ class PretrainStage:
 @frozen
 class CalibrationSettings:
     batches: Positive = 16
+
+
+@frozen
+class ExportSettings:
+    free_axes: FreeAxes = "auto"
 
 
 @frozen
@@ -133,6 +139,7 @@ class Settings:
     resume: ResumeSettings = ResumeSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     calibration: CalibrationSettings = CalibrationSettings()
+    export: ExportSettings = ExportSettings()
     runtime: RuntimeSettings = RuntimeSettings()
     benchmark: BenchmarkSettings = BenchmarkSettings()
     predict: PredictSettings = PredictSettings()

@@ -70,6 +70,8 @@ class Context:
             with undone_afterwards(model):
                 apply_passes(model, None, examples)
                 recipe = RecipeBuilder(model, recipe).before_search()
+        if isinstance(self.settings.export.free_axes, dict):
+            self.backends.signature(model)  # It refuses an input or an axis that can't be free.
         return make_plan(model, recipe, has_calibration=has_calibration, batches=examples)
 
     @cached_property
@@ -116,7 +118,7 @@ class Context:
     def backends(self) -> "Backends":
         from runner.pipeline.stages.backends import Backends
 
-        return Backends(self.workload, self.settings.benchmark, self.mode)
+        return Backends(self.workload, self.settings.benchmark, self.mode, self.settings.export)
 
     @property
     def search(self) -> "RecipeSearch | None":
