@@ -94,7 +94,7 @@ def tokenize(
     if is_pair and "token_type_ids" in tokenizer.model_input_names:
         names.append("token_type_ids")
     parts: dict[str, list[Tensor]] = {name: [] for name in names}
-    counts = []
+    counts: list[int] = []
     cut = 0
     for start in track(range(0, len(columns[0]), _TEXTS_AT_ONCE), "Tokenizing"):
         chunk = [column[start : start + _TEXTS_AT_ONCE] for column in columns]

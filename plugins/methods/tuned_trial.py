@@ -144,7 +144,7 @@ class LayerTrial(Trial):
         self._has_gradient = False
 
         bounds = _quantizable_bounds(state)
-        strengths = _STRENGTHS[:1]
+        strengths: tuple[float, ...] = _STRENGTHS[:1]
         if bounds is not None and not self._is_convolution:
             strengths = _STRENGTHS
         self._smoothings = [_Smoothing(one, matrix, state, bounds) for one in strengths]

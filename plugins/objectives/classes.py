@@ -29,7 +29,7 @@ _LARGEST_MEAN_LOSS = 80
 class Tokens(Objective):
     """A class for each position. Agreement is the share of equal top classes."""
 
-    metric: Any = "accuracy"
+    metric = "accuracy"
     has_classes = True
 
     def keep(self, outputs: Any, counted: Tensor | None) -> Kept:

@@ -62,7 +62,7 @@ def stress(folder, count):
     reference = Running(project, *ARGUMENTS, "output_root=whole")
     reference.wait_for("Training from")
     started = time.monotonic()
-    reference.wait_for("Exporting")
+    reference.wait_for("Timing each file")
     seconds = time.monotonic() - started
     whole, trials = reference.wait(), []
     for number in range(count):

@@ -1,11 +1,15 @@
 """A data set's StopIteration must fail the run. A loader would take it for the end of the data."""
 
+import json
+
+import lightning as L
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from runner.data import batches
 from runner.data.splits import _single_loader
+from runner.workload.lightning.transfer import lent_transfer_hooks
 from tests.command import TOY, run
 
 
@@ -50,7 +54,7 @@ class Wrapper:
 
 
 def wrapped(loader):
-    return batches.of_loader(loader, 0, lambda batch: batch)
+    return batches.of_loader(loader, 0)
 
 
 LOADERS = {
@@ -82,9 +86,13 @@ def test_hooks_see_the_users_own_data_set():
 
 
 def test_a_transfer_hook_cannot_end_the_epoch_either():
-    loader = batches.of_loader(DataLoader(Stopping(stop_at=99), 2), 0, lambda _: next(iter(())))
-    with pytest.raises(RuntimeError, match="StopIteration"):
-        list(loader)
+    class Data(L.LightningDataModule):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            raise StopIteration
+
+    module = L.LightningModule()
+    with lent_transfer_hooks(module, Data()), pytest.raises(RuntimeError, match="StopIteration"):
+        module.on_after_batch_transfer(torch.zeros(1), 0)
 
 
 STOPPING_DATA = """
@@ -115,4 +123,5 @@ def test_every_stage_fails(project, stage):
     (project / "stopping.py").write_text(STOPPING_DATA)
     failed = run(project, *TOY, "data._target_=stopping.Data", *STAGES[stage], code=1)
     assert "Points raised StopIteration" in failed.output
-    assert not list(project.glob("outputs/*/result.json"))
+    (result,) = project.glob("outputs/*/result.json")
+    assert json.loads(result.read_text())["status"] == "failed"

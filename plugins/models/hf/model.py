@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from functools import cache, lru_cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import attrs
 import torch
@@ -54,7 +54,7 @@ def load(
     if torch_dtype != torch.float32:
         hooks.take_any_float(model)
     set_model_task(model, _task(source, architecture, model.config, wanted_outputs))
-    return model
+    return cast(nn.Module, model)
 
 
 def _check_sample_shape(name: str, architecture: Architecture, shape: tuple[int, ...]) -> None:

@@ -26,7 +26,7 @@ class Padding:
         arguments = dict(kwargs)
         with suppress(TypeError):  # The call itself will say what is wrong with its arguments.
             arguments |= inspect.signature(model.forward).bind(*args, **kwargs).arguments
-        masks = [arguments.get(name) for name in _MASK_NAMES]
+        masks: list[Any] = [arguments.get(name) for name in _MASK_NAMES]
         self._masks = [mask for mask in masks if _marks_real_positions(mask)]
 
     def real_positions(self, x: Tensor) -> Tensor | None:

@@ -42,9 +42,9 @@ def reached_from(
     queue = list(names)
     own_packages = {name.partition(".")[0] for name in queue if also_installed}
     code = Code()
-    for file in files:
-        code.files.add(file)
-        queue += digests.imports_in(Path(file), None)
+    for script in files:
+        code.files.add(script)
+        queue += digests.imports_in(Path(script), None)
 
     seen = set()
     for name in queue:

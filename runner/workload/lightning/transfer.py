@@ -50,4 +50,12 @@ def lent_transfer_hooks(
 
 def _as_function(method: Callable[..., Any]) -> Callable[..., Any]:
     """Hide the method's owner, so that a callback's deep copy of the module leaves the data."""
-    return lambda *args: method(*args)
+
+    def hook(*args: Any) -> Any:
+        try:
+            return method(*args)
+        except StopIteration as error:
+            # The Trainer's loop would take it for the end of the epoch.
+            raise RuntimeError(f"{method.__name__} raised StopIteration.") from error
+
+    return hook
