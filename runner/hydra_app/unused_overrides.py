@@ -118,6 +118,8 @@ class _Command:
 
     def refers_to(self, key: str) -> bool:
         """Tell whether an interpolation reads `key`, a key inside it, or the node around it."""
+        if self._task == "report":
+            return False  # It reads no key that an interpolation could carry a value into.
         interpolated = self._value(FINDINGS).interpolated
         return any(is_under(key, read) or is_under(read, key) for read in interpolated)
 
