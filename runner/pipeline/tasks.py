@@ -12,8 +12,8 @@ from runner.config.settings import Node, Settings, check, resolved
 from runner.console import FILE_ONLY, print_message
 from runner.errors import UserError
 from runner.report import run_table
+from runner.runs import digests, finished, json_files, result_file
 from runner.runs import fingerprint as fp
-from runner.runs import finished, json_files, result_file
 from runner.runs.contention import at_work
 from runner.runs.directory import RunDirectory, directory_for
 from runner.runs.inputs.record import summary
@@ -113,6 +113,7 @@ def _train(
 
 def _with_note_of_changes(result: Result, settings: Settings, run: RunDirectory) -> Result:
     changes = finished.changed_inputs(settings, run)
+    changes += finished.changed_named_files(settings, run, digests.Snapshot())
     if not changes:
         return result
     note = Note(
@@ -149,6 +150,7 @@ def _use_model(config: DictConfig, settings: Settings, run: RunDirectory) -> Non
     if run.is_read_only() and task == "predict" and not settings.predict.output:
         raise UserError(f"{run.path} is read-only. Name another place with predict.output=FILE.")
     changes = finished.changed_inputs(settings, run)
+    changes += finished.changed_named_files(settings, run, digests.snapshot())
     if changes:
         log.warning("This run's model was made from other inputs: %s.", summary(changes))
 

@@ -85,6 +85,12 @@ class Snapshot:
             self._paths[text, output_root] = _look_at(text, output_root)
         return self._paths[text, output_root].digest
 
+    def stamps(self, text: str, output_root: Path) -> dict[str, file_watch.Stamp]:
+        """Return the size and time of each file that `of_path` digested, by absolute path."""
+        self.of_path(text, output_root)
+        files = self._paths[text, output_root].marks
+        return {os.path.normpath(file.absolute()): found[1:3] for file, found in files.items()}
+
     def of_source(self, target: str) -> str | None:
         if target not in self._sources:
             with file_watch.paused():

@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 
 from runner.config.settings import PATH_KEYS, Node, ResumeSettings, Settings, lookup
 from runner.errors import UserError
-from runner.runs import digests, result_file
+from runner.runs import digests, own_writing, result_file
 from runner.runs import fingerprint as fp
 from runner.runs.result import Failure
 from runner.system import locks
@@ -66,7 +66,13 @@ def directory_for(settings: Settings, identity: fp.Identity | None = None) -> Pa
         return Path(settings.output_root)
     identity = identity or fp.identity(settings)
     exact = _named(settings, identity)
-    if settings.task in ("train", "plan") or RunDirectory(exact).state():
+    if RunDirectory(exact).state(strict=settings.task not in ("train", "plan")):
+        return exact
+    snapshot = digests.snapshot()
+    for other, state in namesakes(settings):
+        if own_writing.explains(other, state.identity, settings, snapshot):
+            return other
+    if settings.task in ("train", "plan"):
         return exact
     # `task=benchmark benchmark.threads=2` means the same model, measured another way.
     loose = (*fp.MEASURING, "resume.load")
@@ -124,6 +130,7 @@ class RunDirectory:
         self.search = path / "optimization"
         self.result = path / "result.json"
         self.inputs = path / "inputs.json"
+        self.trackers = path / "trackers.json"
         self.state_file = path / "run.json"
 
     def journal(self, part: str) -> Path:
@@ -153,7 +160,7 @@ class RunDirectory:
 
     def ours_or_free(self) -> Path:
         """Refuse a folder of the user's that has files which a run would replace or move."""
-        taken = [*self.products(), self.config, self.metrics, self.checkpoints]
+        taken = [*self._made_by_stages(), self.config, self.metrics, self.checkpoints]
         with suppress(OSError, ValueError):
             if isinstance(result_file.read(self.result), Failure):
                 taken.remove(self.result)
@@ -233,7 +240,7 @@ class RunDirectory:
         if state and (self.packed.exists() or any(self.checkpoints.glob("*.ckpt"))):
             longer = self._check_continuation(state.identity, identity)
             shareable = state.shareable and not longer
-            self.archive(self.products(), self.next_archive())
+            self.archive([*self.products(), self.trackers], self.next_archive())
         if state is None:
             self.update(identity=identity)
         self.save_config(config)
@@ -272,6 +279,10 @@ class RunDirectory:
 
     def products(self) -> list[Path]:
         """List all that was made from the trained float model. The result comes first."""
+        answers = ("eval.json", "benchmark.json", "predictions.csv")
+        return [*self._made_by_stages(), *(self.path / name for name in answers)]
+
+    def _made_by_stages(self) -> list[Path]:
         return [self.result, *self.path.glob("model.*"), self.finetune, self.search]
 
     def next_archive(self) -> Path:

@@ -9,6 +9,7 @@ import attrs
 
 from runner.config.settings import PATH_KEYS, Settings
 from runner.runs import digests
+from runner.system.file_watch import Stamp
 
 Identity = dict[str, Any]
 
@@ -52,6 +53,15 @@ def named_paths(settings: Settings) -> list[Path]:
     values = _deciding_values(settings)
     texts = [value for key, value in values.items() if _may_name_path(key, value)]
     return [Path(text).expanduser() for text in texts if digests.is_path(text)]
+
+
+def named_files(settings: Settings, snapshot: digests.Snapshot) -> dict[str, Stamp]:
+    """Return the stamp of each file whose content is part of the identity."""
+    stamps = {}
+    for key, value in _deciding_values(settings).items():
+        if _may_name_path(key, value):
+            stamps.update(snapshot.stamps(value, Path(settings.output_root)))
+    return stamps
 
 
 def neutral_keys(settings: Settings) -> tuple[str, ...]:
@@ -127,6 +137,17 @@ def differences(old: Identity, new: Identity) -> list[str]:
     return [
         key for key in sorted({*old, *new}) if repr(old.get(key, ...)) != repr(new.get(key, ...))
     ]
+
+
+def changed_contents(old: Identity, new: Identity) -> list[str]:
+    """List the keys that name the same file or folder in both, but with other content."""
+    other_values = differences(without_digests(old), without_digests(new))
+    keys = (key for key in differences(old, new) if key not in other_values)
+    return [key for key in keys if _may_name_path(key, old[key])]
+
+
+def described(keys: list[str]) -> list[str]:
+    return [f"what {key} names changed" for key in keys]
 
 
 def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

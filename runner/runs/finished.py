@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from runner.config.settings import Settings
-from runner.runs import digests, result_file
+from runner.runs import digests, own_writing, result_file
 from runner.runs import fingerprint as fp
 from runner.runs.directory import RunDirectory
 from runner.runs.inputs.tracker import stored_record
@@ -33,6 +33,19 @@ def changed_inputs(settings: Settings, run: RunDirectory) -> list[str]:
     if stored is None:
         return []
     return stored.whole().changes()
+
+
+def changed_named_files(
+    settings: Settings, run: RunDirectory, snapshot: digests.Snapshot
+) -> list[str]:
+    """Say which files that the config names have changed. They are not in the record."""
+    state = run.state()
+    identity = fp.identity(settings, snapshot)
+    if state is None or state.is_of(identity):
+        return []
+    if own_writing.explains(run.path, state.identity, settings, snapshot):
+        return []
+    return fp.described(fp.changed_contents(state.identity, identity))
 
 
 def damage(run: RunDirectory) -> list[str]:

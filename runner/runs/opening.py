@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from runner.config.settings import Node, Settings
-from runner.runs import digests, outdated
+from runner.runs import digests, outdated, own_writing
 from runner.runs import fingerprint as fp
 from runner.runs.directory import RunDirectory, forwarding_file, namesakes
 from runner.runs.inputs import record
@@ -32,7 +32,7 @@ def opened(
         else:
             _begin(run, config, inputs, snapshot)
     try:
-        with inputs.recording():
+        with inputs.recording(snapshot):
             yield
     finally:
         _follow_own_writing(run, inputs, snapshot)
@@ -45,9 +45,11 @@ def _begin(
 
     # 1. Loading the data may have filled a folder that the config names, also through `wget`.
     named_by = fp.identity(settings, snapshot)
+    _follow_killed_run(run, settings, snapshot)
     written = inputs.written()
     snapshot.take_in(lambda file, is_new: is_new or file in written)
     identity = fp.identity(settings, snapshot)
+    _follow_killed_run(run, settings, snapshot)
 
     # 2. Claim the directory.
     if settings.fresh and not inputs.has_worked_in(run):
@@ -61,7 +63,7 @@ def _begin(
         _forward(run, settings, state.identity, identity)
     elif state.is_of(named_by):
         # The run has downloaded its data again, and got other data.
-        changes = _changed_keys(state.identity, identity)
+        changes = fp.described(fp.differences(state.identity, identity))
         outdated.start_again(run, stored_record(run, settings), changes)
     run.claim(identity, config)
     _forward(run, settings, named_by, identity)
@@ -69,6 +71,13 @@ def _begin(
     # 3. Check its work. A run of the first release has no record, and is trusted.
     stored = stored_record(run, settings) or InputRecord()
     inputs.begin(run, identity, outdated.keep_valid_work(run, stored, inputs))
+
+
+def _follow_killed_run(run: RunDirectory, settings: Settings, snapshot: digests.Snapshot) -> None:
+    """Do for a killed run what `_follow_own_writing` does for any other."""
+    state = run.state(strict=False)
+    if state and own_writing.explains(run.path, state.identity, settings, snapshot):
+        _forward(run, settings, state.identity, fp.identity(settings, snapshot))
 
 
 def _follow_own_writing(
@@ -109,9 +118,5 @@ def _say_why_new(settings: Settings, identity: fp.Identity) -> None:
     }
     if earlier:
         newest = max(earlier, key=lambda path: path.stat().st_mtime_ns)
-        changes = record.summary(_changed_keys(earlier[newest], identity))
+        changes = record.summary(fp.described(fp.differences(earlier[newest], identity)))
         log.info("This is a new run. Since %s, %s.", newest, changes)
-
-
-def _changed_keys(old: fp.Identity, new: fp.Identity) -> list[str]:
-    return [f"what {key} names changed" for key in fp.differences(old, new)]

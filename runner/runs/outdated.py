@@ -17,15 +17,18 @@ from runner.system.atomic import write_text
 log = logging.getLogger(__name__)
 # It says why a whole run was archived, and marks the archives that can be brought back.
 _CHANGES = "changes.txt"
-_ANSWERS = ("eval.json", "benchmark.json", "predictions.csv")
+# Its name once `fresh=true` has ruled that out.
+_RETIRED = "changes.retired.txt"
 
 
 def has_outdated_work(run: RunDirectory) -> bool:
-    return bool(_outdated_archives(run))
+    return any(any(run.path.glob(f"archive/*/{name}")) for name in (_CHANGES, _RETIRED))
 
 
 def start_fresh(run: RunDirectory, identity: fp.Identity) -> None:
     """Archive all work, and mark the run as one that takes nothing from other runs."""
+    for archived in _outdated_archives(run):
+        (archived.path / _CHANGES).replace(archived.path / _RETIRED)
     _archive_all(run, record.read(run.inputs))
     run.save_state(RunState(identity=identity, fresh=secrets.token_hex(6)))
 
@@ -54,13 +57,12 @@ def start_again(run: RunDirectory, stored: InputRecord | None, changes: list[str
     folder = _archive_all(run, stored)
     if folder.exists():
         write_text(folder / _CHANGES, "".join(f"{change}\n" for change in changes))
-    run.save_state(RunState(identity=state.identity, earlier=state.earlier))
+    run.save_state(RunState(identity=state.identity, earlier=state.earlier, fresh=state.fresh))
 
 
 def _work(run: RunDirectory) -> list[Path]:
     """List all that a run has made. The result comes first, so that a kill leaves none behind."""
-    answers = [run.path / name for name in _ANSWERS]
-    return [*run.products(), *answers, run.checkpoints, run.metrics, run.path / "trackers.json"]
+    return [*run.products(), run.checkpoints, run.metrics, run.trackers, run.path / "tensorboard"]
 
 
 def _archive_all(run: RunDirectory, stored: InputRecord | None) -> Path:

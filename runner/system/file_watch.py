@@ -5,25 +5,46 @@ and how they outlast a kill. Readers written in C raise no event.
 """
 
 import glob
+import hashlib
 import json
 import os
 import site
 import sys
 import sysconfig
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import source_from_cache
 from pathlib import Path
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+from runner.system import failed_lookups
 
 # "create" is a write to a path that was not there. The path of a "list" is a glob pattern.
-Kind = Literal["read", "import", "list", "write", "create"]
-# A file's size and time of change when it was first read; None for other kinds.
+# A "miss" is a path that the user's code looked for and did not find.
+Kind = Literal["read", "import", "list", "write", "create", "miss"]
+# A file's size and time of change; None if there is no such file.
 Stamp = list[int] | None
-Accesses = dict[tuple[Kind, str], Stamp]
+
+
+class Access(NamedTuple):
+    """What is known of a path just before its first access of some kind.
+
+    Attributes:
+        relative: it was given relative to the working directory.
+        sha256: of a file that the run may have written unseen, as `torch.save` does.
+    """
+
+    stamp: Stamp = None
+    relative: bool = False
+    sha256: str | None = None
+
+
+Accesses = dict[tuple[Kind, str], Access]
+SHARED_MEMORY = "/dev/shm"
 
 _JOURNAL_VARIABLE = "SHRINK_RUNNER_JOURNAL"
 _SYSTEM = (
@@ -36,6 +57,10 @@ _BYSTANDERS = (
     *("lightning.pytorch.loggers.", "lightning.fabric.loggers.", "lightning.pytorch.callbacks."),
     *("aim.", "clearml.", "comet_ml.", "git.", "mlflow.", "neptune.", "tensorboard.", "wandb."),
 )
+# What these look for is no data of the user's: `shutil` searches PATH, and opens by descriptor.
+_NO_MISSES = ("runner.", "runner_plugins.", "shutil.")
+# The coarsest file systems round a file's time down by this much.
+_CLOCK_STEP_NS = 2 * 10**9
 _IMPORTER = "<frozen importlib._bootstrap"
 _LISTINGS = ("os.listdir", "os.scandir")
 _GLOBS = ("glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob")
@@ -55,6 +80,8 @@ class FileWatch:
         self._accesses: Accesses = dict(_during_imports)
         self._journal: Path | None = None
         self._journal_position = 0
+        self._folder = str(Path.cwd())
+        self._began_ns = time.time_ns()
 
     @contextmanager
     def active(self, journal: Path) -> Iterator[None]:
@@ -62,9 +89,11 @@ class FileWatch:
         _install_hook()
         self.move_to(journal)
         _watches.append(self)
+        failed_lookups.listen(_on_failed_lookup)
         try:
             yield
         finally:
+            failed_lookups.stop_listening(_on_failed_lookup)
             self._catch_up()
             _watches.remove(self)
             self._journal = None
@@ -83,13 +112,18 @@ class FileWatch:
         self._catch_up()
         return dict(self._accesses)
 
-    def _add(self, kind: Kind, path: str, stamp: Stamp) -> None:
-        self._accesses[kind, path] = stamp
+    def _may_have_written_unseen(self, path: str, stamp: list[int]) -> bool:
+        if ("write", path) in self._accesses or ("create", path) in self._accesses:
+            return False
+        return stamp[1] > self._began_ns - _CLOCK_STEP_NS and Path(path).is_file()
+
+    def _add(self, kind: Kind, path: str, access: Access) -> None:
+        self._accesses[kind, path] = access
         if self._journal is not None:
             # Mode "a" would bring back a journal that was removed.
             descriptor = os.open(self._journal, os.O_WRONLY | os.O_APPEND)
             with os.fdopen(descriptor, "w", encoding="ascii") as file:
-                file.write(json.dumps([kind, path, stamp]) + "\n")
+                file.write(json.dumps([kind, path, *access]) + "\n")
 
     def _catch_up(self) -> None:
         """Take in what other processes have appended."""
@@ -108,8 +142,8 @@ def read_journal(path: Path, position: int = 0) -> tuple[Accesses, int]:
                 break
             position += len(line)
             with suppress(ValueError, TypeError):
-                kind, name, stamp = json.loads(line)
-                accesses.setdefault((kind, name), stamp)
+                kind, name, *known = json.loads(line)
+                accesses.setdefault((kind, name), Access(*known))
     return accesses, position
 
 
@@ -122,6 +156,7 @@ def join_parent() -> None:
         watch._catch_up()
         _install_hook()
         _watches.append(watch)
+        failed_lookups.listen(_on_failed_lookup)
 
 
 @contextmanager
@@ -145,7 +180,9 @@ def stamp_of(path: str) -> Stamp:
 
 def is_installed(path: str) -> bool:
     """Whether an absolute path belongs to Python, an installed library or the system."""
-    return path.startswith(_installed_folders()) or f"{os.sep}site-packages{os.sep}" in path
+    if f"{os.sep}site-packages{os.sep}" in path:
+        return True
+    return path.startswith(_installed_folders()) and not path.startswith(SHARED_MEMORY + os.sep)
 
 
 @cache
@@ -178,7 +215,23 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         caller = sys._getframe(1)
         access = _access(event, arguments, caller)
         if access is not None:
-            _note(*access, caller)
+            _note(*access, _is_relative(event, arguments), caller)
+
+
+def _on_failed_lookup(path: Any, caller: FrameType) -> None:
+    if _watches and not getattr(_thread, "paused", False):
+        with paused(), suppress(OSError, TypeError, ValueError):
+            _note("miss", _absolute(path), _is_relative("os.stat", (path,)), caller)
+
+
+def _is_relative(event: str, arguments: tuple[Any, ...]) -> bool:
+    """Whether the event's path starts from the working directory that the run began in."""
+    parts = [arguments[0]]
+    if event == "glob.glob/2":
+        parts.append(arguments[2])
+    if any(os.path.isabs(part or ".") for part in parts):  # noqa: PTH117
+        return False
+    return os.getcwd() == _watches[-1]._folder  # noqa: PTH109
 
 
 def _access(event: str, arguments: tuple[Any, ...], caller: FrameType) -> tuple[Kind, str] | None:
@@ -227,23 +280,45 @@ def _absolute(path: Any) -> str:
     return os.path.abspath(os.fsdecode(path))  # noqa: PTH100
 
 
-def _note(kind: Kind, path: str, caller: FrameType) -> None:
+def _note(kind: Kind, path: str, relative: bool, caller: FrameType) -> None:
     unaware = [watch for watch in _watches if (kind, path) not in watch._accesses]
     if is_installed(path + os.sep) or not (unaware or kind == "import"):
         return
-    stamp = None
-    if kind in ("read", "import"):
-        stamp = stamp_of(path)
-        if stamp is None:
-            return
+    if kind == "miss" and not _is_for_user(caller):
+        return
+    stamp = stamp_of(path)
+    if stamp is None and kind in ("read", "import"):
+        if kind == "read":
+            _note("miss", path, relative, caller)
+        return
 
     frame: FrameType | None = caller
     while frame is not None and not frame.f_code.co_filename.startswith(_IMPORTER):
         is_bystander = f"{frame.f_globals.get('__name__')}.".startswith(_BYSTANDERS)
-        if is_bystander and kind in ("read", "list"):
+        if is_bystander and kind in ("read", "list", "miss"):
             return
         frame = frame.f_back
+
+    access = Access(stamp, relative)
+    if kind == "read" and stamp and unaware[0]._may_have_written_unseen(path, stamp):
+        # The run may write it again. Only its content then tells whether it has changed.
+        with Path(path).open("rb") as file:
+            access = Access(stamp, relative, hashlib.file_digest(file, "sha256").hexdigest())
     if frame is not None:
-        _during_imports[kind, path] = stamp
+        _during_imports[kind, path] = access
     for watch in unaware:
-        watch._add(kind, path, stamp)
+        watch._add(kind, path, access)
+
+
+def _is_for_user(caller: FrameType) -> bool:
+    """Whether the user's code made a call, itself or through a library."""
+    frame: FrameType | None = caller
+    while frame is not None:
+        file = frame.f_code.co_filename
+        module = f"{frame.f_globals.get('__name__')}."
+        if file.startswith(_IMPORTER) or module.startswith(_NO_MISSES):
+            return False
+        if not (file.startswith("<frozen ") or is_installed(file)):
+            return True
+        frame = frame.f_back
+    return False

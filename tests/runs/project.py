@@ -46,7 +46,20 @@ class Data(L.LightningDataModule):
         if self.how == "noisy":
             return TensorDataset(torch.tensor(np.random.default_rng().random((32, 2))).float(),
                                  torch.arange(32) % 2)
+        if self.how == "saved":
+            torch.save(table(open("shards/0.txt")).tensors, "cache.pt")
+            return TensorDataset(*torch.load("cache.pt"))
+        if self.how == "tried":
+            try:
+                return table(open("fixed.txt"))
+            except FileNotFoundError:
+                return table(open("shards/0.txt"))
+        fixed = pathlib.Path("fixed.txt")
         paths = {
+            "given": lambda: [os.environ["ROWS"]],
+            "beside": lambda: [pathlib.Path(__file__).parent / "shards/0.txt"],
+            "exists": lambda: ["fixed.txt" if os.path.exists("fixed.txt") else "shards/0.txt"],
+            "is_file": lambda: [fixed if fixed.is_file() else "shards/0.txt"],
             "path": lambda: ["shards/0.txt"],
             "copy": lambda: glob.glob(os.environ["COPY"] + "/*.txt"),
             "glob": lambda: glob.glob("shards/*.txt"),
@@ -76,6 +89,9 @@ class Net(nn.Module):
 
 class Events(L.Callback):
     def on_train_epoch_start(self, trainer, module):
+        if "LOG" in os.environ:
+            with open(os.environ["LOG"], "a") as file:
+                file.write("epoch ")
         if trainer.current_epoch == 1 and "KILL" in os.environ:
             os.kill(os.getpid(), signal.SIGKILL)
         if "EDIT" in os.environ:

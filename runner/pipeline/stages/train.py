@@ -34,7 +34,7 @@ def train(run: RunDirectory, fitter: Fitter) -> tuple[CheckpointInfo | None, Out
 
         log.info(
             "Training from %s at epoch %d, batch %d%s",
-            "the model's own weights" if position.source == "scratch" else position,
+            "the model's initial weights" if position.source == "scratch" else position,
             position.epoch,
             position.batch,
             start.ignoring(position),

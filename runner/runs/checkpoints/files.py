@@ -18,6 +18,7 @@ import torch
 from runner.errors import UserError
 from runner.runs.checkpoints import plain_values
 from runner.runs.checkpoints.decision import CheckpointInfo
+from runner.runs.inputs import tracker
 from runner.system.atomic import atomic_path
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ def write(saved: CheckpointInfo, content: dict[str, Any]) -> None:
         key: plain_values.encode(value, warn=not str(key).endswith("hyper_parameters"))
         for key, value in {**content, KEY: _as_header(saved)}.items()
     }
-    with atomic_path(saved.path) as partial, partial.open("w+b") as file:
+    with tracker.checkpointing(), atomic_path(saved.path) as partial, partial.open("w+b") as file:
         try:
             torch.save(stored, file)
         except RuntimeError as error:

@@ -10,9 +10,9 @@ import attrs
 
 from runner.runs import digests
 from runner.runs.inputs import code, files, hub
-from runner.runs.inputs.files import FileState, Listing
+from runner.runs.inputs.files import Absence, FileState, Listing
 from runner.runs.inputs.record import PARTS, InputRecord, Inputs, Part
-from runner.system.file_watch import Accesses, Kind, Stamp, is_installed, stamp_of
+from runner.system.file_watch import Access, Accesses, Kind, is_installed, stamp_of
 
 
 @attrs.frozen
@@ -67,7 +67,7 @@ def paths_of(accesses: Accesses, *kinds: Kind) -> set[str]:
 
 
 def add_accesses(record: InputRecord, part: Part, accesses: Accesses, scope: Scope) -> None:
-    """Add to one part the files, listings and hub commits that the record does not have yet."""
+    """Add to one part the files, listings, absences and hub commits that the record lacks."""
     written = paths_of(accesses, "write", "create")
     created = paths_of(accesses, "create")
     for inputs in map(record.part, PARTS):
@@ -76,33 +76,41 @@ def add_accesses(record: InputRecord, part: Part, accesses: Accesses, scope: Sco
     inputs = record.part(part)
     # What only the compression has read so far may come to decide a longer training.
     known = record.float_model if part == "float_model" else record.whole()
-    to_hash = paths_of(accesses, "read")
+    to_hash = {path: accesses["read", path] for path in paths_of(accesses, "read")}
     for pattern in paths_of(accesses, "list") - known.listings.keys():
         if scope.counts(pattern):
             own = _own_matches(pattern, created) | files.names_inside(pattern, scope.outputs)
             names = files.matches(pattern, own)
+            relative = accesses["list", pattern].relative
+            temporary = files.is_temporary(pattern) and not relative
             inputs.listings[pattern] = Listing(
-                digests.of_value(names), sorted(own), files.is_temporary(pattern)
+                digests.of_value(names), sorted(own), temporary, relative
             )
             # A reader in C may open them unseen. But a project's own folder has logs and notes.
             if pattern != str(Path.cwd() / "*"):
-                to_hash.update(files.folder_of(pattern) + name for name in names)
+                for name in names:
+                    to_hash.setdefault(files.folder_of(pattern) + name, Access(relative=relative))
 
-    for path in sorted(to_hash - written - known.files.keys()):
+    for path in sorted(to_hash.keys() - written - known.files.keys()):
         if scope.counts(path):
-            add_file(inputs, path, accesses.get(("read", path)))
+            add_file(inputs, path, to_hash[path])
+    for path in sorted(paths_of(accesses, "miss") - written - known.absent.keys()):
+        # One that is there by now was made by the run, perhaps through another program.
+        if scope.counts(path) and not files.absence_change(path):
+            inputs.absent[path] = Absence(accesses["miss", path].relative)
     commits = hub.commits_used(paths_of(accesses, "read", "write", "create"))
     inputs.add(Inputs(commits=[used for used in commits if used not in known.commits]))
 
 
-def add_file(inputs: Inputs, path: str, stamp_when_read: Stamp) -> None:
+def add_file(inputs: Inputs, path: str, first_read: Access) -> None:
     """Hash a file. One that is gone was a temporary file, and a device or a pipe has no content."""
     if path in inputs.files or not Path(path).is_file():
         return
     with suppress(OSError):
-        state = files.file_state(path)
-        if stamp_when_read not in (None, stamp_of(path)):
-            state = FileState(files.UNKNOWN)
+        state = files.file_state(path, relative=first_read.relative)
+        was_written = first_read.stamp not in (None, stamp_of(path))
+        if was_written and first_read.sha256 != state.sha256:
+            state = FileState(files.UNKNOWN, relative=first_read.relative)
         inputs.files[path] = state
 
 
@@ -110,6 +118,8 @@ def _leave_out_own_files(inputs: Inputs, written: set[str], created: set[str]) -
     """Keep the run's own writing from looking like a change of its inputs."""
     for path in written & inputs.files.keys():
         del inputs.files[path]
+    for path in written & inputs.absent.keys():
+        del inputs.absent[path]
     for pattern, listing in inputs.listings.items():
         own = {*listing.own, *_own_matches(pattern, created)}
         inputs.listings[pattern] = attrs.evolve(listing, own=sorted(own))

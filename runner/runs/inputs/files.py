@@ -11,6 +11,7 @@ from pathlib import Path
 import attrs
 
 from runner.runs import digests
+from runner.system.file_watch import SHARED_MEMORY
 
 # In place of the digest of a file that changed between its reading and its hashing.
 UNKNOWN = "unknown"
@@ -24,11 +25,13 @@ class FileState:
     Attributes:
         marks: while these are the same, the file need not be hashed again.
         temporary: it may go away without counting as a change, as a job's copy of its data does.
+        relative: it was opened relative to the working directory, and so moves with that.
     """
 
     sha256: str
     marks: list[int] | None = None
     temporary: bool = False
+    relative: bool = False
 
 
 @attrs.frozen
@@ -42,19 +45,29 @@ class Listing:
     digest: str
     own: list[str] = attrs.field(factory=list)
     temporary: bool = False
+    relative: bool = False
+
+
+@attrs.frozen
+class Absence:
+    """A path that the user's code looked for and did not find."""
+
+    relative: bool = False
 
 
 def is_temporary(path: str) -> bool:
-    """Whether a path is in the system's temporary folder, and outside the project."""
-    return Path(path).is_relative_to(tempfile.gettempdir()) and shown(path) == path
+    """Whether a path is in one of the system's temporary folders, and outside the project."""
+    folders = (tempfile.gettempdir(), SHARED_MEMORY)
+    return any(map(Path(path).is_relative_to, folders)) and shown(path) == path
 
 
-def file_state(path: str) -> FileState:
+def file_state(path: str, *, relative: bool) -> FileState:
     status = Path(path).stat()
     sha256 = digests.of_file(Path(path))
+    temporary = is_temporary(path) and not relative
     if status.st_ctime > time.time() - digests.SETTLING_SECONDS:
-        return FileState(sha256, None, is_temporary(path))
-    return FileState(sha256, digests.marks(status), is_temporary(path))
+        return FileState(sha256, None, temporary, relative)
+    return FileState(sha256, digests.marks(status), temporary, relative)
 
 
 def file_change(path: str, state: FileState) -> str | None:
@@ -69,6 +82,12 @@ def file_change(path: str, state: FileState) -> str | None:
             return None
         return f"{shown(path)} is gone"
     return f"{shown(path)} changed"
+
+
+def absence_change(path: str) -> str | None:
+    if os.path.exists(path):  # noqa: PTH110
+        return f"{shown(path)} has appeared"
+    return None
 
 
 def folder_of(pattern: str) -> str:

@@ -1,5 +1,6 @@
 """The record of a run's inputs: its parts, its file, and the comparison with the present."""
 
+import glob
 import math
 import os
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import cattrs
 
 from runner.runs import json_files
 from runner.runs.inputs import code, files, hub
-from runner.runs.inputs.files import FileState, Listing
+from runner.runs.inputs.files import Absence, FileState, Listing
 from runner.system import file_watch
 
 # The inputs that decide the float model, and those that only decide what is made from it.
@@ -46,18 +47,20 @@ class BatchDigest:
 
 @attrs.define
 class Inputs:
-    """Files by absolute path, listings by pattern, libraries by name, and batches by split."""
+    """Files and absences by path, listings by pattern, libraries by name, and batches by split."""
 
     files: dict[str, FileState] = attrs.field(factory=dict)
     listings: dict[str, Listing] = attrs.field(factory=dict)
     libraries: dict[str, code.Library] = attrs.field(factory=dict)
     commits: list[hub.HubCommit] = attrs.field(factory=list)
     batches: dict[str, BatchDigest] = attrs.field(factory=dict)
+    absent: dict[str, Absence] = attrs.field(factory=dict)
 
     def add(self, other: Self) -> None:
         """Take over the entries that only `other` has."""
         self.files = other.files | self.files
         self.listings = other.listings | self.listings
+        self.absent = other.absent | self.absent
         self.libraries = other.libraries | self.libraries
         self.batches = other.batches | self.batches
         known = {(used.name, used.commit) for used in self.commits}
@@ -71,6 +74,7 @@ class Inputs:
             libraries=_without(self.libraries, other.libraries),
             commits=[used for used in self.commits if used not in other.commits],
             batches=_without(self.batches, other.batches),
+            absent=_without(self.absent, other.absent),
         )
 
     def changes(self, loaded: list[hub.HubCommit] | None = None) -> list[str]:
@@ -85,6 +89,8 @@ class Inputs:
             yield code.library_change(name, library)
         for pattern, listing in self.listings.items():
             yield files.listing_change(pattern, listing)
+        for path in self.absent:
+            yield files.absence_change(path)
         for path, state in self.files.items():
             yield files.file_change(path, state)
 
@@ -94,7 +100,7 @@ class InputRecord:
     """The content of inputs.json.
 
     Attributes:
-        folder: the working directory. Paths inside it move with the project.
+        folder: the working directory. Paths that start from it move with the project.
         made_with: versions of this package and of its own libraries. They are never compared.
     """
 
@@ -155,18 +161,32 @@ def _without(entries: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
 
 def _follow_project(record: InputRecord) -> None:
     """If the working directory is a copy of the recorded one, refer to the copy's files."""
-    old = record.folder + os.sep
-    new = str(Path.cwd()) + os.sep
-    record.folder = str(Path.cwd())
-
-    def moved(path: str) -> str:
-        if path.startswith(old):
-            return new + path.removeprefix(old)
-        return path
-
-    inside = (path for path in record.whole().files if path.startswith(old))
-    if old == new or not any(Path(moved(path)).exists() for path in inside):
+    old = record.folder
+    new = str(Path.cwd())
+    record.folder = new
+    if old == new:
+        return
+    recorded = record.whole().files
+    if not any(Path(path).exists() for path in _moved(recorded, old, new).keys() - recorded.keys()):
         return
     for inputs in map(record.part, PARTS):
-        inputs.files = {moved(path): state for path, state in inputs.files.items()}
-        inputs.listings = {moved(pattern): names for pattern, names in inputs.listings.items()}
+        inputs.files = _moved(inputs.files, old, new)
+        inputs.absent = _moved(inputs.absent, old, new)
+        inputs.listings = _moved(inputs.listings, glob.escape(old), glob.escape(new))
+
+
+def _moved(entries: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+    """Give each entry the paths that code which runs in `new` instead of `old` may mean."""
+    moved = {}
+    for path, entry in entries.items():
+        is_inside = path.startswith(old + os.sep)
+        if not (entry.relative or is_inside):
+            moved[path] = entry
+            continue
+        moved[os.path.normpath(Path(new, os.path.relpath(path, old)))] = entry
+        if entry.relative or path.endswith(".py"):
+            continue
+        # An absolute path may be written out, or be made from `__file__`. So both places count,
+        # though the old one may be gone.
+        moved[path] = entry if isinstance(entry, Absence) else attrs.evolve(entry, temporary=True)
+    return moved

@@ -3,7 +3,7 @@
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from importlib import metadata
 from pathlib import Path
@@ -13,24 +13,34 @@ import attrs
 
 from runner import registry
 from runner.config.settings import Settings
-from runner.runs import digests
+from runner.runs import digests, own_writing
 from runner.runs import fingerprint as fp
 from runner.runs.directory import RunDirectory
 from runner.runs.inputs import code, hub, record
 from runner.runs.inputs.accesses import Scope, add_accesses, add_file, paths_of
 from runner.runs.inputs.record import PARTS, BatchDigest, InputRecord, Inputs, Part
 from runner.system import file_watch
-from runner.system.file_watch import Accesses
+from runner.system.file_watch import Access, Accesses, Stamp
 
 BatchDigests = dict[str, BatchDigest]
 
 _MADE_WITH = ("shrink-runner", "torch", "lightning", "transformers", "onnxruntime")
+# While this file is in a run's directory, inputs.json has all that its checkpoints were made from.
+_COVERED = ".checkpoints-recorded"
 _current: ContextVar["InputTracker"] = ContextVar("tracker")
 
 
 def current() -> "InputTracker":
     """Return the tracker of the run that is being worked on."""
     return _current.get()
+
+
+@contextmanager
+def checkpointing() -> Iterator[None]:
+    """Save the record after the block's checkpoint. A DDP rank has only the journal."""
+    inputs = _current.get(None)
+    with inputs.checkpointing() if inputs else nullcontext():
+        yield
 
 
 def stored_record(run: RunDirectory, settings: Settings) -> InputRecord | None:
@@ -40,6 +50,9 @@ def stored_record(run: RunDirectory, settings: Settings) -> InputRecord | None:
         return None
     for part in PARTS:
         accesses, _ = file_watch.read_journal(run.journal(part))
+        if part == "float_model" and (run.path / _COVERED).exists():
+            # What was read after the last checkpoint has shaped nothing that is kept.
+            accesses = {key: at for key, at in accesses.items() if key[0] in ("write", "create")}
         if not accesses:
             continue
         with file_watch.paused():
@@ -67,6 +80,10 @@ class InputTracker:
         self._part: Part = "float_model"
         self._directories: set[Path] = set()
         self._saved: file_watch.Stamp = None
+        self._saved_reads = 0
+        self._is_recording = False
+        self._named_at_start: dict[str, Stamp] = {}
+        self._noted_files: set[str] | None = None
         self._batches: BatchDigests = {}
         self._digest_batches: Callable[[], BatchDigests] = dict
 
@@ -125,16 +142,45 @@ class InputTracker:
         return self._run is run and file_watch.stamp_of(str(run.inputs)) == self._saved
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, snapshot: digests.Snapshot) -> Iterator[None]:
         """Save the record before and after the block. In between, a journal outlasts a kill."""
         assert self._run is not None
+        self._named_at_start = fp.named_files(self.settings, snapshot)
+        self._noted_files = None
+        (self._run.path / _COVERED).unlink(missing_ok=True)
         self._save()
         for part in PARTS:
             self._run.journal(part).unlink(missing_ok=True)
         self._watch.move_to(self._run.journal(self._part))
-        yield
+        self._is_recording = True
+        try:
+            yield
+        except BaseException:
+            # A full disk must not hide the cause. The journal stays in any case.
+            with suppress(OSError):
+                self._save()
+            raise
+        finally:
+            self._is_recording = False
         self._save()
         self._run.journal(self._part).unlink(missing_ok=True)
+        for name in (_COVERED, own_writing.NOTE):
+            (self._run.path / name).unlink(missing_ok=True)
+
+    @contextmanager
+    def checkpointing(self) -> Iterator[None]:
+        """Hash what is new since the last checkpoint, so that a copy of it passes after a kill."""
+        if self._run is None or not self._is_recording:
+            yield
+            return
+        covered = self._run.path / _COVERED
+        covered.unlink(missing_ok=True)
+        yield
+        if self.reads() == self._saved_reads:
+            self._note_own_writing()
+        else:
+            self._save()
+        covered.touch()
 
     def enter(self, part: Part) -> None:
         """Count what is first used from here on toward `part`."""
@@ -153,7 +199,7 @@ class InputTracker:
 
     def reads(self) -> int:
         """Count what was read and listed. While this stays the same, so does the record."""
-        return len(paths_of(self._watch.accesses(), "read", "import", "list"))
+        return len(paths_of(self._watch.accesses(), "read", "import", "list", "miss"))
 
     def fresh_start(self) -> str | None:
         """Return the mark of `fresh=true`, if the run's work began with that."""
@@ -173,8 +219,19 @@ class InputTracker:
 
     def _save(self) -> None:
         assert self._run is not None
+        self._saved_reads = self.reads()
         record.write(self._run.inputs, self.so_far())
         self._saved = file_watch.stamp_of(str(self._run.inputs))
+        self._note_own_writing()
+
+    def _note_own_writing(self) -> None:
+        assert self._run is not None
+        scope = _scope(self._run, self.settings)
+        written = set(filter(scope.is_named, self.written()))
+        own = own_writing.changed_by_run(self._named_at_start, written)
+        if own != self._noted_files:
+            own_writing.write_note(self._run.path, self._named_at_start, own)
+            self._noted_files = own
 
     def _add_code(self, accesses: Accesses, scope: Scope) -> None:
         """Add the user's modules and their libraries, each to the part that it can change."""
@@ -201,7 +258,7 @@ class InputTracker:
             inputs = self._record.part(part)
             inputs.libraries = found.libraries | inputs.libraries
             for path in sorted(found.files):
-                add_file(inputs, path, accesses.get(("import", path)))
+                add_file(inputs, path, accesses.get(("import", path), Access()))
 
 
 def _names_by_role(settings: Settings) -> dict[str, list[str]]:

@@ -2,6 +2,7 @@
 
 import csv
 import inspect
+import logging
 import os
 import re
 import secrets
@@ -90,7 +91,12 @@ class Mlflow(Service):
             yield
 
     def open(self, logger: Any) -> None:
-        logger.experiment.update_run(logger.run_id, status="RUNNING")
+        lightning_log = logging.getLogger(MLFlowLogger.__module__)
+        lightning_log.addFilter(_is_worth_a_warning)
+        try:
+            logger.experiment.update_run(logger.run_id, status="RUNNING")
+        finally:
+            lightning_log.removeFilter(_is_worth_a_warning)
 
     def has_lost_run(self, error: Exception) -> bool:
         return getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST"
@@ -188,6 +194,11 @@ def argument_names(target: Any) -> set[str]:
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values()):
             break
     return names
+
+
+def _is_worth_a_warning(record: logging.LogRecord) -> bool:
+    """Lightning warns when it creates an experiment, which every first run does."""
+    return not record.getMessage().endswith("not found. Creating it.")
 
 
 def _mlflow_name(key: str) -> str:
