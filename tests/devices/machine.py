@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -60,6 +61,7 @@ def _random_state(module, generator):
 def _cuda(generator):
     """Replace what lies below `torch.cuda.is_available`, so that torch's own check runs."""
     driver_users = set()
+    idle_stream = SimpleNamespace(is_capturing=lambda: False)
 
     def count_devices():
         # A process that is forked after the driver has started can't use it.
@@ -80,6 +82,8 @@ def _cuda(generator):
         "torch.cuda.get_device_capability": lambda device=None: (7, 0),
         "torch.cuda.is_bf16_supported": lambda including_emulation=True: True,
         "torch.cuda.is_current_stream_capturing": lambda: False,
+        # Optimizers ask this instead, in a build of torch that has CUDA.
+        "torch.accelerator.current_stream": lambda device=None: idle_stream,
         "torch.cuda.set_device": _nothing,
         "torch.cuda.synchronize": _nothing,
     }

@@ -4,8 +4,8 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
+from runner.compression import calibration
 from runner.compression.attached.stack import Stack
-from runner.compression.calibration import Calibrator
 from runner.compression.tensor.calls import tensors
 from runner.search.divergence import FloatReference
 from runner.search.estimates import CalibratedWeight
@@ -35,7 +35,7 @@ def _watch(work, owner, name):
 
 _watch("training", Supervised, "training_step")
 _watch("prediction", Predictor, "predict_step")
-_watch("calibration", Calibrator, "_call")
+_watch("calibration", calibration, "run_batch")
 _watch("fitting", Stack, "fit")
 _watch("compensation", compensation, "inverse_factor")
 _watch("kmeans", kmeans, "_lloyd")
