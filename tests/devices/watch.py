@@ -7,9 +7,10 @@ from pathlib import Path
 from runner.compression import calibration
 from runner.compression.attached.stack import Stack
 from runner.compression.tensor.calls import tensors
+from runner.pipeline.stages import predict
 from runner.search.divergence import FloatReference
 from runner.search.estimates import CalibratedWeight
-from runner.training.supervised import Predictor, Supervised
+from runner.training.supervised import Supervised
 from runner_plugins.methods import compensation, kmeans
 from tests.devices.machine import gpu
 
@@ -34,7 +35,7 @@ def _watch(work, owner, name):
 
 
 _watch("training", Supervised, "training_step")
-_watch("prediction", Predictor, "predict_step")
+_watch("prediction", predict, "call")
 _watch("calibration", calibration, "run_batch")
 _watch("fitting", Stack, "fit")
 _watch("compensation", compensation, "inverse_factor")
