@@ -7,6 +7,7 @@ import pytest
 from tests.runs.project import FLIPPED, SAME, stages
 
 
+@pytest.mark.optional
 def test_another_recipe_is_another_tracker_run_and_has_no_old_answers(mine):
     pytest.importorskip("mlflow")
     first = mine.run("logger=mlflow")

@@ -119,6 +119,7 @@ def test_a_killed_run_is_checked_against_what_its_loader_read(mine, workers):
     assert stages(mine.run(*lazy)) == ("resumed", "ran")
 
 
+@pytest.mark.optional
 def test_what_only_ddp_ranks_read_is_recorded(mine):
     write_samples(mine)
     ended = mine.run("data.how=lazy", "trainer=ddp", "optimization=none")

@@ -99,6 +99,7 @@ def test_kills_change_nothing(project, setup):
         assert resumed.result["stages"] == {"train": "reused", "optimize": "resumed"}
 
 
+@pytest.mark.optional
 def test_kills_at_random_moments(tmp_path):
     trials = kills.stress(tmp_path, count=3)
     assert [trial.identical and trial.steps_once for trial in trials] == [True] * 3

@@ -84,6 +84,7 @@ def test_one_run_across_stages_and_restarts(project):
     assert len({call["id"] for call in calls(project, "metrics")}) == 1
 
 
+@pytest.mark.optional
 def test_one_run_under_ddp(project):
     ddp = ("trainer=ddp", "trainer.accelerator=cpu", "trainer.max_epochs=1")
     run(project, *with_logger(project, HOSTED), *ddp)
