@@ -92,7 +92,6 @@ def test_a_signal_stops_the_workers_of_joblib(folder, alone, number):
     assert number == signal.SIGKILL or len(steps(folder)) == alone[2]
 
 
-@pytest.mark.optional
 def test_submitit_local_goes_on_after_a_notice(folder, alone):
     (folder / "armed").touch()
     job = ("callbacks.fault.kind=wait", "optimization=int4")
