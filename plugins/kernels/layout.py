@@ -1,10 +1,13 @@
 """Pack codes into bits, and into the panels of 16 outputs that C reads (see csrc/jobs.h)."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 PANEL = 16
+_PANELS_AT_ONCE = 64
 
 
 def pad_to(values: Tensor, multiple: int, fill: float = 0) -> Tensor:
@@ -80,9 +83,16 @@ def from_panels(panels: Tensor, outputs: int) -> Tensor:
 
 def to_words(codes: Tensor, bits: int) -> Tensor:
     """Pack uint8 [outputs, columns] into int32 [panels, words, 16]."""
-    packed = pad_to(pack_codes(codes, bits), 4)
-    words = packed.flatten().view(torch.int32).view(len(codes), -1)
-    return to_panels(words)
+    outputs, columns = codes.shape
+    shape = (math.ceil(outputs / PANEL), math.ceil(columns * bits / 32), PANEL)
+    panels = codes.new_empty(shape, dtype=torch.int32)
+    # In blocks, because each step makes a copy, and an embedding may be a fifth of its model.
+    blocks = codes.split(PANEL * _PANELS_AT_ONCE)
+    for block, its_panels in zip(blocks, panels.split(_PANELS_AT_ONCE), strict=True):
+        packed = pad_to(pack_codes(block, bits), 4)
+        words = packed.flatten().view(torch.int32).view(len(block), -1)
+        its_panels.copy_(to_panels(words))
+    return panels
 
 
 def from_words(words: Tensor, bits: int, outputs: int, columns: int) -> Tensor:

@@ -64,7 +64,7 @@ class Decoder:
         self._tables = tables
         self._loop = ans_native.decode if ans_native.library() else ans_python.decode
         self._state = int.from_bytes(data[-8:], "little")
-        self._words = np.frombuffer(data, "<u4")[:-2].astype(np.uint32)
+        self._words = np.frombuffer(data, "<u4")[:-2].astype(np.uint32, copy=False)
 
     def pop(self, count: int, contexts: Symbols | None = None) -> Symbols:
         """Return the next `count` symbols."""

@@ -38,7 +38,7 @@ from runner.compression.runtime.kernels import (
 )
 from runner.compression.runtime.modes import RuntimeMode, current_mode, single_mode
 from runner.compression.tensor.calls import Inputs, call
-from runner.compression.tensor.layers import Layer, layers_of
+from runner.compression.tensor.layers import Kind, kind_of
 from runner.compression.tensor.packed import PackedWeight
 from runner.compression.tensor.precision import HALF_TYPES
 from runner.errors import UserError
@@ -70,13 +70,14 @@ def convert(model: M, mode: RuntimeMode | str, *, example: Inputs | None = None)
         gpu = _find_gpu(model)
     kernels = _kernels_for(mode)
 
-    reset_runtime(model)
-    if mode == RuntimeMode.DEFAULT:
-        return model
-    if mode == RuntimeMode.RAW:
-        _mark_raw(layers)
+    if mode in (RuntimeMode.DEFAULT, RuntimeMode.RAW):
+        reset_runtime(model)
+        if mode == RuntimeMode.RAW:
+            _mark_raw(layers)
         return model
 
+    # Floats that were dropped come back only for the layers that get no kernel.
+    _remove_kernels(model)
     try:
         _install_kernels(model, mode, kernels, gpu)
     except BaseException:
@@ -94,6 +95,11 @@ def reset_runtime(model: nn.Module) -> None:
             # Also without a kernel here: a tied layer outside `model` may have taken the floats.
             if getattr(stack, "released", False):
                 restore(module, parameter)
+    _remove_kernels(model)
+
+
+def _remove_kernels(model: nn.Module) -> None:
+    for module in model.modules():
         if runtime_of(module):
             uninstall(module)
 
@@ -169,14 +175,13 @@ def _install_kernels(
     """Give each compressed layer its kernel, and move the model to the device of `mode`."""
     if mode == RuntimeMode.CPU:
         model.cpu()
-    # Looked up first, because a released weight is empty and no longer counts as a layer.
-    layers = _compressed_layers(model)
-    if not layers:
+    kinds = _kinds_of_layers(model)
+    if not kinds:
         log.info("The model has no compressed layers, so %s mode changes nothing.", mode)
 
     # One weight at a time, so that its codes are freed as soon as they have been repacked.
     for weights in tied_weights(model):
-        _install_for_weight(weights, layers, mode, kernels, gpu)
+        _install_for_weight(weights, kinds, mode, kernels, gpu)
     if gpu is not None:
         model.to(gpu)
     adapt_blocks(model, mode)
@@ -202,42 +207,46 @@ def _log_missing_kernels(model: nn.Module, mode: RuntimeMode) -> None:
         )
 
 
-def _compressed_layers(model: nn.Module) -> dict[nn.Module, dict[str, Layer]]:
+def _kinds_of_layers(model: nn.Module) -> dict[nn.Module, Kind]:
     parents = {child: parent for parent in model.modules() for child in parent.children()}
     compressed = [module for module in model.modules() if stacks_of(module)]
-    return {module: layers_of(module, parents.get(module)) for module in compressed}
+    return {module: kind_of(module, parents.get(module)) for module in compressed}
 
 
 def _install_for_weight(
     weights: list[CompressedWeight],
-    layers: dict[nn.Module, dict[str, Layer]],
+    kinds: dict[nn.Module, Kind],
     mode: RuntimeMode,
     kernels: _KernelClasses,
     gpu: torch.device | None,
 ) -> None:
     """Give a kernel to each layer that shares one weight. Drop the floats if none needs them."""
-    packed = weights[0].packed
+    first = weights[0]
+    packed = first.packed
     if gpu is not None:
         packed = packed.to(gpu)
 
     shared: dict[Any, Any] = {}
     built: list[Kernel] = []
     needs_floats = mode == RuntimeMode.INFERENCE_AUTO
+    if needs_floats:
+        restore(first.module, first.parameter)  # The reference of each race reads them.
     for weight in weights:
         if _is_raw(weight.module):
             needs_floats = True
             continue
-        kind = layers[weight.module][weight.parameter].kind
-        layer = KernelLayer(weight.module, kind, packed, weight.input, shared)
+        layer = KernelLayer(weight.module, kinds[weight.module], packed, weight.input, shared)
         runtime = _install_for_layer(layer, mode, kernels)
         built.extend(runtime.kernels.values())
         if not runtime.kernels:
             needs_floats = True
 
-    if not needs_floats:
-        source = _packed_source(built, packed)
-        for weight in weights:
-            release(weight.module, weight.parameter, source)
+    if needs_floats:
+        restore(first.module, first.parameter)
+        return
+    source = _packed_source(built, packed)
+    for weight in weights:
+        release(weight.module, weight.parameter, source)
 
 
 def _packed_source(built: list[Kernel], packed: PackedWeight) -> Callable[[], PackedWeight]:

@@ -140,19 +140,25 @@ def layers_of(module: nn.Module, parent: nn.Module | None = None) -> dict[str, L
     if unsupported_reason(module):
         return {}
     shapes = {name: tuple(weight.shape) for name, weight in _weights(module).items()}
-    raw_axes = _raw_axes(module)
-    if raw_axes:
-        return {name: Layer("raw", shape, raw_axes[name]) for name, shape in shapes.items()}
-    if _is_transposed_linear(type(module)):
-        return {"weight": Layer("linear", shapes["weight"], axis=1)}
-
-    kind = next(kind for cls, kind in _KINDS.items() if isinstance(module, cls))
-    if kind == "linear" and isinstance(parent, nn.MultiheadAttention):
-        kind = "attention"
+    kind = kind_of(module, parent)
+    if kind == "raw":
+        return {name: Layer(kind, shape, _raw_axes(module)[name]) for name, shape in shapes.items()}
     axis = 0
-    if kind == "transposed convolution":
+    if kind == "transposed convolution" or _is_transposed_linear(type(module)):
         axis = 1
     return {name: Layer(kind, shape, axis) for name, shape in shapes.items()}
+
+
+def kind_of(module: nn.Module, parent: nn.Module | None = None) -> Kind:
+    """Return the kind of a supported module's weights, also while a kernel holds them."""
+    if _raw_axes(module):
+        return "raw"
+    if _is_transposed_linear(type(module)):
+        return "linear"
+    kind = next(kind for cls, kind in _KINDS.items() if isinstance(module, cls))
+    if kind == "linear" and isinstance(parent, nn.MultiheadAttention):
+        return "attention"
+    return kind
 
 
 def unsupported_reason(module: nn.Module) -> str | None:
