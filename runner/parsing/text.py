@@ -15,6 +15,8 @@ _CHUNK = 2**20
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZIP_MAGIC = b"PK\x03\x04"
 _CONTROL = re.compile("[\x00-\x06\x0e-\x19]")
+# Text from the web has a stray control character here and there. Random bytes have 7% of them.
+_MAX_CONTROL_SHARE = 0.01
 
 
 def read_text(
@@ -55,15 +57,21 @@ def decode(
     # Joined files have marks in the middle, and old Windows tools end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").removesuffix("\x1a")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    _refuse_binary(text, name)
+    return text
 
+
+def _refuse_binary(text: str, name: str) -> None:
+    """Raise for a zero byte, or for more control characters than text has."""
     control = _CONTROL.search(text)
-    if control:
+    if control is None:
+        return
+    if "\x00" in text or len(_CONTROL.findall(text)) > _MAX_CONTROL_SHARE * len(text):
         line = text.count("\n", 0, control.start()) + 1
         raise UserError(
             f"{name}, line {line}: has the control character {control[0]!r}, so the file is "
             "damaged or is not text. Save it as plain text in UTF-8."
         )
-    return text
 
 
 def _read_bytes(path: Path, max_bytes: int) -> bytes:

@@ -65,17 +65,24 @@ def test_a_named_encoding_is_used_without_a_warning(caplog, text, encoding):
         ("a\n、。".encode("shift_jis"), "can't be told.*data.encoding"),
         ("abc".encode("utf-16")[:-1], "is damaged"),
         (b"some\nlonger text\x00 here", "line 2: has the control character"),
+        (b"some\n\x01\x02\x03 text", "line 2: has the control character"),
+        (b"text " * 100 + b"\x00", "line 1: has the control character"),
         (b"PK\x03\x04....", "Office file"),
         (gzip.compress(b"text" * 100)[:-9], "gzip file is damaged"),
         (b"a" * 1001, "limit of 1,000 bytes"),
         (gzip.compress(b"a" * 1001), "limit of 1,000 bytes"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_what_cannot_be_read_is_named(tmp_path, content, message):
     (tmp_path / "f").write_bytes(content)
     with pytest.raises(UserError, match=message):
         read_text(tmp_path / "f", 1000)
+
+
+def test_a_stray_control_character_stays_text():
+    text = "A sentence as the web has it.\n" * 20 + "Japan\x12s economy\n"
+    assert decode(text.encode(), "f") == text
 
 
 def test_a_missing_file_or_a_folder_is_named(tmp_path):
