@@ -11,7 +11,7 @@ from runner.plugin_api import UserError
 
 from .locations import existing, visible
 from .splitting import Rows, divide, divide_unlabelled, named_splits
-from .tabular.labels import Classes, number_labels
+from .tabular.labels import Classes, is_classifier, number_labels
 
 log = logging.getLogger(__name__)
 
@@ -134,9 +134,16 @@ def _labelled_samples(
             places.setdefault(label, str(folder / label))
             files += found
             labels += [label] * len(found)
-    file_type.report_strays(strays)
     trained = sorted(set(labels[: counts["train"]]))
-    names, numbers = number_labels(places, trained, classes, pretrained)
+    try:
+        names, numbers = number_labels(places, trained, classes, pretrained)
+    except UserError as error:
+        if classes is not None or not pretrained or is_classifier(pretrained):
+            raise
+        # An embedder or a detector has no use for classes, so its files may lie in any folders.
+        log.warning("%s is no classifier, so folders do not count as labels: %s", pretrained, error)
+        return _unlabelled_samples(root, folders, file_type)
+    file_type.report_strays(strays)
     targets = np.array([numbers[label] for label in labels])
     return FolderSamples(files, targets, names, divide(targets, counts, f"data.path={root}"))
 

@@ -107,10 +107,14 @@ def _warn_of_lookalikes(places: Mapping[str, str]) -> None:
             )
 
 
+def is_classifier(pretrained: str) -> bool:
+    config = from_pretrained("AutoConfig", pretrained, "data.pretrained")
+    return any("Classification" in kind for kind in config.architectures or ())
+
+
 def _pretrained_labels(name: str) -> tuple[str, ...]:
     config = from_pretrained("AutoConfig", name, "data.pretrained")
-    classifier = any("Classification" in kind for kind in config.architectures or ())
-    if not classifier or config.num_labels < 2:
+    if not is_classifier(name) or config.num_labels < 2:
         return ()
     return tuple(str(label) for _, label in sorted(config.id2label.items()))
 

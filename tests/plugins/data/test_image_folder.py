@@ -109,6 +109,17 @@ def test_pixels_are_read_when_asked_for(tmp_path):
     assert test[0][0].min() == 1
 
 
+def test_the_folders_of_an_embedders_images_need_not_be_classes(tmp_path, caplog):
+    from tests.plugins.models import tiny_models
+
+    fill(tmp_path / "d" / "train", {"a": "black", "b": "white"})
+    fill(tmp_path / "d" / "test", {"c": "red"})
+    model = tiny_models.dinov2(tmp_path / "model")
+    splits = ImageFolder(path=str(tmp_path / "d"), pretrained=model).load()
+    assert (splits.info.kind, len(splits.test)) == ("unlabelled", 5)
+    assert 'test/c: the label "c" is not in the training data' in caplog.text
+
+
 def test_a_pretrained_model_gives_preprocessing_and_label_numbers(tmp_path):
     transformers = pytest.importorskip("transformers")
     model = tiny_hub.image_classifier(tmp_path / "model")
