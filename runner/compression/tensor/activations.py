@@ -33,13 +33,13 @@ def token_scales(x: Tensor, zero_point: int) -> Tensor:
     return scales.clamp(min=MIN_TOKEN_SCALE)
 
 
-def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor | int) -> Tensor:
     """Round to 8 bits and back. Gradients pass straight through, except where `x` is clipped."""
     levels = (x.detach().float() / scale).round_()
-    clipped = levels.clamp(-zero_point, _MAX_CODE - zero_point)
+    bounds: Any = (-zero_point, _MAX_CODE - zero_point)
     if x.requires_grad:
-        x = torch.where(levels == clipped, x, x.detach())
-    rounded = clipped.mul_(scale).to(x.dtype)
+        x = torch.where(levels == levels.clamp(*bounds), x, x.detach())
+    rounded = levels.clamp_(*bounds).mul_(scale).to(x.dtype)
     return straight_through(x, rounded)
 
 
@@ -54,13 +54,12 @@ def apply_input(packed: PackedInput, x: Tensor, column_scale: Tensor | None = No
 
     if packed.kind == "token":
         scales = token_scales(x, packed.zero_point)
-        return fake_quantize(x, scales, scales.new_full((), packed.zero_point))
+        return fake_quantize(x, scales, packed.zero_point)
 
     if packed.kind == "static":
         # A tensor divisor: CUDA would multiply by the reciprocal of a Python number.
         scale = torch.full((), packed.scale, dtype=torch.float32, device=x.device)
-        zero_point = torch.full_like(scale, packed.zero_point)
-        return fake_quantize(x, scale, zero_point)
+        return fake_quantize(x, scale, packed.zero_point)
 
     if packed.kind == "dynamic":
         if x.numel() == 0:
