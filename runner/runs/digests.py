@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
@@ -242,16 +243,22 @@ def _top_spec(name: str) -> ModuleSpec | None:
     return spec
 
 
-def imports_in(file: Path, package: str | None) -> Iterator[str]:
-    """Yield the dotted names that a source file imports, also inside its functions."""
+def imports_in(file: Path, package: str | None) -> tuple[str, ...]:
+    """List the dotted names that a source file imports, also inside its functions."""
     try:
-        tree = ast.parse(file.read_bytes())
+        return _imports_of(file.read_bytes(), package)
     except (SyntaxError, ValueError, OSError):
-        return
-    for node in ast.walk(tree):
+        return ()
+
+
+@lru_cache(maxsize=1024)  # A run asks again at each checkpoint.
+def _imports_of(source: bytes, package: str | None) -> tuple[str, ...]:
+    names: list[str] = []
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             with suppress(ImportError):
                 base = resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{base}.{alias.name}" for alias in node.names)
+                names += [f"{base}.{alias.name}" for alias in node.names]
+    return tuple(names)

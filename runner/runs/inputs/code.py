@@ -65,6 +65,8 @@ def reached_from(
 
 def modules_in(files: set[str]) -> list[str]:
     """Name the loaded modules that have these source files."""
+    if not files:
+        return []
     modules = list(sys.modules.items())
     return [
         name
@@ -120,14 +122,29 @@ def _imported_by(module: ModuleType, file: Path) -> list[str]:
 def _libraries_of(package: str, search_path: tuple[str, ...]) -> dict[str, Library]:
     """Find the distributions of a package. A working copy has none: its files are compared."""
     libraries = {}
-    for name in _distributions(search_path).get(package, []):
+    for name in _distribution_names(package, search_path):
         distribution = metadata.distribution(name)
         folder = Path(str(distribution.locate_file(""))).absolute()
-        holds_package = (folder / package).is_dir() or any(folder.glob(f"{package}.*"))
         is_working_copy = distribution.read_text("PKG-INFO") and not is_installed(f"{folder}/")
-        if holds_package and not is_working_copy:
+        if _holds(folder, package) and not is_working_copy:
             libraries[name] = Library(distribution.version, str(folder))
     return libraries
+
+
+def _distribution_names(package: str, search_path: tuple[str, ...]) -> list[str]:
+    """Name the distributions that may hold a package. Reading them all takes long, so is last."""
+    folders = [entry for entry in search_path if _holds(Path(entry), package)]
+    if next(iter(metadata.distributions(path=folders)), None) is None:
+        return []
+    # Only a namespace package, which has no `__init__.py`, is shared among distributions.
+    regular = [entry for entry in folders if Path(entry, package, "__init__.py").is_file()]
+    for namesake in metadata.distributions(name=package, path=regular):
+        return [namesake.name]
+    return _distributions(search_path).get(package, [])
+
+
+def _holds(folder: Path, package: str) -> bool:
+    return (folder / package).is_dir() or any(folder.glob(f"{package}.*"))
 
 
 @cache
