@@ -15,6 +15,10 @@ if hasattr(providers, "_local_constants"):
     providers._get_local_constants = lambda: providers._local_constants
 
 
+def pytest_configure():
+    import tests.onnx_registry  # noqa: F401  (It imports torch, which reads the variable above.)
+
+
 def pytest_addoption(parser):
     parser.addoption("--optional", action="store_true", help="also run the tests marked optional")
 
