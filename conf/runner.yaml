@@ -9,6 +9,7 @@ defaults:
   - callbacks: [logging, progress]
   - optimization: int8
   - exporter: onnx
+  - exporters: []
   - experiment: null
 
 task: train
@@ -22,6 +23,8 @@ plugins: []
 compile: false
 pretrain: []
 callbacks: {}
+# Several exporters by name. If there are any, they take the place of `exporter`.
+exporters: {}
 # Callbacks that only watch. Adding or removing them keeps the run directory.
 observers: [logging, progress, lr_monitor]
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 
 _MOST_NAMES_SHOWN = 20
@@ -39,7 +40,17 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise UserError(
-            f'This needs {module}, from the "{extra}" extra. '
-            f'Install it from the checkout with: pip install ".[{extra}]"'
-        ) from error
+        raise _missing(module, extra) from error
+
+
+def require_extra(module: str, extra: str) -> None:
+    """Say how to install an extra if its top-level `module` is missing. Nothing is imported."""
+    if find_spec(module) is None:
+        raise _missing(module, extra)
+
+
+def _missing(module: str, extra: str) -> UserError:
+    return UserError(
+        f'This needs {module}, from the "{extra}" extra. '
+        f'Install it from the checkout with: pip install ".[{extra}]"'
+    )

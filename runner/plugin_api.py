@@ -46,10 +46,11 @@ from runner.compression.trials import Allowance, Option, Trial
 from runner.console import FILE_ONLY
 from runner.console.progress import track
 from runner.data.source import DataInfo, DataSource, NewInputs, Splits
-from runner.errors import UserError, refuse, require, suggest
+from runner.errors import UserError, refuse, require, require_extra, suggest
 from runner.exporting.check import CheckedBatch, check_outputs, output_error
 from runner.exporting.contract import Exporter, ExportReport, Session, Signature
 from runner.exporting.names import input_names, output_names
+from runner.exporting.prepared import PreparedModel, as_float32, prepare_export
 from runner.exporting.source_lines import failing_line, forward_line
 from runner.parsing.schema import Count, Positive, Range, structure
 from runner.parsing.text import read_text
@@ -92,8 +93,10 @@ __all__ = [  # noqa: RUF022
     "CheckedBatch",
     "ExportReport",
     "Exporter",
+    "PreparedModel",
     "Session",
     "Signature",
+    "as_float32",
     "check_outputs",
     "compressed_weights",
     "detach",
@@ -104,6 +107,7 @@ __all__ = [  # noqa: RUF022
     "input_names",
     "output_error",
     "output_names",
+    "prepare_export",
     "reset_runtime",
     # Data sources
     "DataInfo",
@@ -151,6 +155,7 @@ __all__ = [  # noqa: RUF022
     "UserError",
     "refuse",
     "require",
+    "require_extra",
     "structure",
     "suggest",
     # Shared: files and the console

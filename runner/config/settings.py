@@ -134,6 +134,7 @@ class Settings:
     observers: tuple[str, ...] = ()
     optimization: Node = field(factory=dict)
     exporter: Node = field(factory=dict)
+    exporters: dict[str, Node | None] = field(factory=dict)
     objective: ObjectiveSettings = ObjectiveSettings()
     pretrain: tuple[PretrainStage, ...] = ()
     resume: ResumeSettings = ResumeSettings()
@@ -151,6 +152,15 @@ class Settings:
         if limit in (None, -1):
             return ENDLESS
         return int(limit)
+
+    @property
+    def exporter_nodes(self) -> dict[str, Node]:
+        """Return the exporters by dotted key: those of `exporters`, or else `exporter`."""
+        if self.exporters:
+            return {f"exporters.{name}": node for name, node in self.exporters.items() if node}
+        if self.exporter.get("_target_"):
+            return {"exporter": self.exporter}
+        return {}
 
 
 TOP_LEVEL_KEYS = tuple(fields_dict(Settings))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
@@ -9,6 +10,8 @@ import attrs
 from torch import Tensor, nn
 
 from runner.compression.tensor.calls import Axis, Inputs, tensors
+from runner.compression.tensor.layers import Layer
+from runner.compression.tensor.packed import PackedInput, PackedWeight
 
 # Runs a loaded file on one batch. It returns the outputs in the order of `tensors(outputs)`.
 Session = Callable[[Inputs], list[Tensor]]
@@ -66,15 +69,29 @@ class ExportReport:
 class Exporter(ABC):
     """Writes and loads one deployment format.
 
-    One instance serves one run, so it may keep work that two exports of a model share.
+    One instance serves one run, so it may keep work that two exports of a model share. It is made
+    before any training, so `__init__` is the place to say that a library is missing.
 
     Attributes:
         suffix: the file name's ending, such as `.onnx`.
-        backend: the name under which results list the file's runtime.
+        backend: the name under which results list the file's runtime. With None the file is
+            neither scored nor timed, and `open` is never called.
+        packages: what `pip install` has to get for `snippet` to run.
     """
 
     suffix: str
-    backend: str
+    backend: str | None
+    packages: tuple[str, ...] = ()
+
+    @cached_property
+    def name(self) -> str:
+        """The file's key in results, unless `exporters` gives it one."""
+        return self.suffix.removeprefix(".")
+
+    @cached_property
+    def file_name(self) -> str:
+        """Where the file or folder lies in a run. It may be in a folder of its own."""
+        return f"model{self.suffix}"
 
     @abstractmethod
     def export(
@@ -85,11 +102,36 @@ class Exporter(ABC):
         path: Path,
         signature: Signature | None = None,
     ) -> ExportReport:
-        """Write a float or compressed model atomically. Raise if the file disagrees with it.
+        """Write a float or compressed model to `path`. Raise if the file disagrees with it.
+
+        `path` is in an empty folder. All that is left there belongs to the file, and moves into
+        place only if this returns.
 
         Without a `signature`, the caller vouches for `Signature.batch_first(example)`.
         """
 
-    @abstractmethod
     def open(self, path: Path, threads: int) -> Session:
-        """Load a file that `export` wrote."""
+        """Load a file that `export` wrote. The session gets batches of any size."""
+        raise NotImplementedError(f"{type(self).__name__} names a backend, but defines no open.")
+
+    def bind(self, session: Session, inputs: Inputs) -> Callable[[], object]:
+        """Return the call that is timed. Converting tensors beforehand keeps that out of it."""
+        return partial(session, inputs)
+
+    def inexact_reason(
+        self, layer: Layer, weight: PackedWeight, packed_input: PackedInput | None
+    ) -> str | None:
+        """Say why the format can't hold this layer as the packed file has it, or return None.
+
+        A plan asks before any work. Its `weight` and `packed_input` have the form that the recipe
+        will give, on stand-in values and fewer rows.
+        """
+        return None
+
+    def snippet(self, file: str) -> str | None:
+        """Return Python code that runs `file` without this package, or None if there is none.
+
+        The code reads `inputs`, a dict of numpy arrays with a batch of 1, in the order and with
+        the names of `input_names`. It leaves `outputs`, a list of numpy arrays.
+        """
+        return None

@@ -16,6 +16,7 @@ from runner.config.settings import TOP_LEVEL_KEYS, is_under
 from runner.config.targets import import_plugins
 from runner.errors import UserError, suggest
 from runner.hydra_app import (
+    exporter_keys,
     extra_keys,
     paths,
     resolvers,
@@ -84,7 +85,9 @@ class Loader(ConfigLoaderImpl):
             override.input_line for override in overrides if not override.is_hydra_override()
         ]
         values = [override for override in unswept if not self._is_choice(override)]
+        choices = [override for override in unswept if override not in values]
         with open_dict(config):
+            exporter_keys.follow_command(config, choices)
             self._drop_unchosen_loggers(config, values)
             _finish(config, values)
             revisions.pin_pretrained(config)
@@ -210,7 +213,8 @@ class Loader(ConfigLoaderImpl):
 
     def _choose_nothing(self, group: str) -> str:
         """Translate `group=null`, on which Hydra would end with a traceback."""
-        if group == "callbacks" or group.split("/")[0] not in ("hydra", *TOP_LEVEL_KEYS):
+        is_list = group in ("callbacks", "exporters")
+        if is_list or group.split("/")[0] not in ("hydra", *TOP_LEVEL_KEYS):
             return f"{group}=[]"
         options = self.get_group_options(group)
         if "none" not in options:
@@ -235,7 +239,7 @@ def _refuse_swept_report(overrides: list[Override]) -> None:
 
 def _finish(config: DictConfig, values: list[Override]) -> None:
     """Make the job's part of the config stand without the `hydra` part, in place."""
-    for key in ("callbacks", "logger"):
+    for key in ("callbacks", "logger", "exporters"):
         if OmegaConf.select(config, key, default={}, throw_on_resolution_failure=False) is None:
             config[key] = {}
 

@@ -22,16 +22,17 @@ _ANY_MODEL_TASK = (
     *("task", "run", "output_root", "plugins", "model", "data", "objective"),
     *("resume.load", "resume.load_epoch"),
 )
+_EXPORTERS = ("exporter", "exporters")
 # The keys that each task reads. `task=train` reads all but `predict`.
 _READ_BY = {
     "plan": (
         *("task", "run", "name", "output_root", "plugins", "model", "data", "objective"),
-        *("weights", "optimization"),
+        *("weights", "optimization", *_EXPORTERS),
     ),
     "eval": (*_ANY_MODEL_TASK, "trainer", "callbacks", "logger"),
     "predict": (*_ANY_MODEL_TASK, "trainer", "callbacks", "predict"),
-    "export": (*_ANY_MODEL_TASK, "exporter", "calibration"),
-    "benchmark": (*_ANY_MODEL_TASK, "exporter", "calibration", "runtime", "benchmark"),
+    "export": (*_ANY_MODEL_TASK, *_EXPORTERS, "calibration"),
+    "benchmark": (*_ANY_MODEL_TASK, *_EXPORTERS, "calibration", "runtime", "benchmark"),
     "report": ("task", "output_root"),
 }
 # Without `run`, the overrides find the run. These keys have no part in that.
@@ -39,7 +40,7 @@ _NOT_IN_FINGERPRINT = (
     *("logger", "checkpoint", "predict", "resume.start_epoch", "resume.start_batch"),
 )
 # These choose among the runs of one model, but any run serves if none was made with them.
-_MEASURING = ("exporter", "export", "runtime", "benchmark")
+_MEASURING = (*_EXPORTERS, "export", "runtime", "benchmark")
 _ONLY_FOR_TRAINING = (
     *("optimizer", "scheduler", "checkpoint", "compile", "trainer.max_steps", "trainer.max_time"),
     *("trainer.min_epochs", "trainer.min_steps", "trainer.limit_train_batches"),
@@ -112,6 +113,8 @@ class _Command:
             return None
         if is_under(key, *self._config.get(PROJECT_KEYS, ())):
             return "the runner has no such key, and no interpolation reads it"
+        if is_under(key, "exporter") and self._value("exporters"):
+            return "exporters takes its place"
         if self._task == "train":
             return self._unused_in_training(key) or self._switched_off(key)
         return self._unread_by_task(key) or self._switched_off(key)

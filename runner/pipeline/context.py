@@ -11,9 +11,11 @@ from runner.compression.recipe.passes import apply_passes
 from runner.compression.recipe.plan import Plan, make_plan
 from runner.compression.runtime.modes import RuntimeMode, single_mode
 from runner.config.settings import Node, Settings, in_directory
-from runner.config.targets import import_plugins, instantiate
+from runner.config.targets import import_plugins
 from runner.errors import UserError
 from runner.exporting.contract import Exporter
+from runner.exporting.inexact import inexact_layers
+from runner.pipeline.exporters import build_exporters
 from runner.pipeline.saved_models import SavedModels
 from runner.runs.directory import RunDirectory
 from runner.search import config as search_config
@@ -76,11 +78,13 @@ class Context:
 
     @cached_property
     def exporters(self) -> dict[str, Exporter]:
-        """Each exporter under the name of its file's type, such as `onnx`."""
-        if not self.settings.exporter.get("_target_"):
-            return {}
-        exporter = instantiate(self.settings.exporter, "exporter")
-        return {exporter.suffix.removeprefix("."): exporter}
+        """Each exporter by its name in results, such as `onnx`, in the user's order."""
+        return build_exporters(self.settings, self.run)
+
+    @cached_property
+    def inexact_layers(self) -> dict[str, dict[str, str]]:
+        """By exported file and then by module: why the file can't hold the module exactly."""
+        return inexact_layers(self.plan, self.exporters.values())
 
     @cached_property
     def trainers(self) -> "Trainers":

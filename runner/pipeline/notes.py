@@ -1,11 +1,12 @@
 """What a run tells the user after its table: each loss, and the next thing to try."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
 
 from runner.compression.attached.shadow import stacks_of
+from runner.exporting.contract import Exporter
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.runs.directory import RunDirectory
 from runner.runs.result import FailedExport, FileFigures, Note, Result
@@ -87,11 +88,11 @@ def about_the_packed_file(
     return [Note(text) for text in texts]
 
 
-def about_the_figures(result: Result) -> list[Note]:
+def about_the_figures(result: Result, exporters: Mapping[str, Exporter]) -> list[Note]:
     """Say where the result is worse than the float model, or can't be trusted."""
     return [
         *_lost_score(result),
-        *_failed_exports(result),
+        *_failed_exports(result, exporters),
         *_rejected_files(result),
         *_lost_speed(result),
         *_lost_size(result),
@@ -137,10 +138,10 @@ def _lost_score(result: Result) -> Iterator[Note]:
         return
 
 
-def _failed_exports(result: Result) -> Iterator[Note]:
+def _failed_exports(result: Result, exporters: Mapping[str, Exporter]) -> Iterator[Note]:
     for name, entry in result.exports.items():
         if isinstance(entry, FailedExport):
-            yield Note(f"The export to model.{name} failed: {entry.error}")
+            yield Note(f"The export to {exporters[name].file_name} failed: {entry.error}")
 
 
 def _rejected_files(result: Result) -> Iterator[Note]:

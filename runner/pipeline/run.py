@@ -1,28 +1,35 @@
 """A whole run, from top to bottom."""
 
+from pathlib import Path
+
 import attrs
 
 from runner.pipeline.context import Context
-from runner.pipeline.stages.export import export
+from runner.pipeline.stages.export import export_run
 from runner.pipeline.stages.measure import measure
 from runner.pipeline.stages.optimize import optimize
 from runner.pipeline.stages.train import train
+from runner.report.run_table import show_inexact
 from runner.runs.result import Result
+from runner.runs.shared_packing import take_packed
 
 
 def run_stages(context: Context) -> Result:
     """Train, compress, export and measure. The stages meet in the files of the run directory."""
     run = context.run
     search = context.search
+    show_inexact(context.inexact_layers)
 
     # 1. Train the float model, or go on from its checkpoints.
     checkpoint, trained = train(run, context.fitter)
 
-    # 2. Compress it into model.safetensors, by the recipe or by a search for one.
+    # 2. Compress it into model.safetensors, by the recipe or by a search for one. A run that
+    #    differs only in its exporters may have that file already.
+    take_packed(run, Path(context.settings.output_root), checkpoint)
     packed_model, optimized = optimize(run, checkpoint, context.recipe, search, context.fitter)
 
     # 3. Write each exporter's file, from the model as that file gives it back.
-    exports = export(packed_model, run.packed, context.exporters, context.backends)
+    exports = export_run(packed_model, run, context.exporters, context.backends)
 
     # 4. Score and time each file against the float model.
     result = measure(

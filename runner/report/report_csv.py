@@ -7,7 +7,7 @@ from runner.console.text import escape_csv_cell
 from runner.report.comparison import differing_settings
 from runner.report.figures import score_drop
 from runner.report.runs import Run
-from runner.runs.result import FailedExport, FileFigures, Result
+from runner.runs.result import ExportEntry, FailedExport, Result, UnmeasuredFile
 from runner.system.atomic import atomic_path
 
 # Programs read these by name and by position, so new columns go after them.
@@ -85,9 +85,11 @@ def _result_values(result: Result) -> dict[str, object]:
     return values
 
 
-def _file_values(result: Result, entry: FileFigures | FailedExport) -> dict[str, object]:
+def _file_values(result: Result, entry: ExportEntry) -> dict[str, object]:
     if isinstance(entry, FailedExport):
         return {"error": entry.error}
+    if isinstance(entry, UnmeasuredFile):
+        return {"file": entry.file, "bytes": entry.bytes}
     low, high = entry.speedup_interval or (None, None)
     return {
         "file": entry.file,

@@ -9,7 +9,7 @@ import attrs
 
 from runner.report import figures
 from runner.report.runs import Run, is_plottable
-from runner.runs.result import FailedExport, FileFigures, Result
+from runner.runs.result import FailedExport, FileFigures, Result, UnmeasuredFile
 
 
 @attrs.frozen
@@ -98,16 +98,20 @@ def float_row(recipe: Recipe) -> FileRow:
 def file_rows(recipe: Recipe) -> list[FileRow]:
     """Make a row for the packed file, for each exported file, and for each export that failed."""
     seeds_by_file = defaultdict(list)
+    unmeasured_by_file = defaultdict(list)
     failures: dict[str, int] = defaultdict(int)
     for run in recipe.runs:
         assert run.result is not None
         for file in run.result.files:
             seeds_by_file[file.file].append((run.result, file))
+        for other in run.result.unmeasured_files:
+            unmeasured_by_file[other.file].append((run.result, other))
         for exporter, entry in run.result.exports.items():
             if isinstance(entry, FailedExport):
                 failures[exporter] += 1
 
     rows = [_file_row(recipe, seeds) for seeds in seeds_by_file.values()]
+    rows += [_unmeasured_row(recipe, seeds) for seeds in unmeasured_by_file.values()]
     for exporter, count in failures.items():
         rows.append(FileRow(recipe=recipe, kind="failed", file=exporter, seeds=count))
     return rows
@@ -134,6 +138,19 @@ def _file_row(recipe: Recipe, seeds: list[tuple[Result, FileFigures]]) -> FileRo
         speedup=spread_of(file.speedup for file in files),
         speedup_interval=_spanning_interval(files),
         marks="".join(sorted(set(marks))),
+    )
+
+
+def _unmeasured_row(recipe: Recipe, seeds: list[tuple[Result, UnmeasuredFile]]) -> FileRow:
+    _, first_file = seeds[0]
+    return FileRow(
+        recipe=recipe,
+        kind="exported",
+        file=first_file.file,
+        seeds=len(seeds),
+        verdict="not run",
+        bytes=spread_of(file.bytes for _, file in seeds),
+        smaller=spread_of(result.baseline.bytes / file.bytes for result, file in seeds),
     )
 
 

@@ -1,5 +1,6 @@
 """Print what a single task found: a run's result, a plan, metrics or a benchmark."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from rich import filesize
 
 from runner.console import print_message
 from runner.console.table import Cell, print_table
+from runner.console.text import escape_line
 from runner.report import figures
 from runner.report.figures import format_ratio, format_score
 from runner.report.module_summary import summarize_modules
@@ -21,6 +23,9 @@ def show_result(result: Result, directory: Path) -> None:
     rows = [_float_row(result)]
     for file in result.files:
         rows.append(_file_row(result, file))
+    for other in result.unmeasured_files:
+        smaller = format_ratio(result.baseline.bytes / other.bytes)
+        rows.append([other.file, "not run", "", "", "", filesize.decimal(other.bytes), smaller])
     for exporter, entry in result.exports.items():
         if isinstance(entry, FailedExport):
             rows.append([exporter, "export failed"])
@@ -32,6 +37,7 @@ def show_result(result: Result, directory: Path) -> None:
     lines += [f"Note: {text}" for text in _notes(result)]
     lines += ["", _what_to_ship(result), "", "Files:"]
     lines += [f"  {directory / file.file}" for file in result.files]
+    lines += [f"  {directory / file.file}" for file in result.unmeasured_files]
     lines.append(f"  {directory / 'result.json'}")
     print_message("\n".join(lines))
 
@@ -132,6 +138,16 @@ def show_plan(modules: Iterable[Any], predicted: int, float_bytes: int) -> None:
         f"smaller than the float model's {filesize.decimal(float_bytes)}. "
         "Entropy coding may save more."
     )
+
+
+def show_inexact(reasons_by_file: dict[str, dict[str, str]]) -> None:
+    """Name all modules that an exported file will not hold exactly as the packed file has them."""
+    for file, reasons in reasons_by_file.items():
+        names_by_reason = defaultdict(list)
+        for name, reason in reasons.items():
+            names_by_reason[reason].append(name or "(the model)")
+        for reason, names in names_by_reason.items():
+            print_message(escape_line(f"Not exact in {file}: {', '.join(names)} ({reason})."))
 
 
 def show_benchmark(report: dict[str, Any]) -> None:

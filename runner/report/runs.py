@@ -16,11 +16,11 @@ import yaml
 from runner.console.text import shell_command
 from runner.report.run_settings import readable_settings
 from runner.report.searches import ReportedSearch, read_search
-from runner.runs import result_file
+from runner.runs import artifacts, result_file
 from runner.runs.directory import RunDirectory
 from runner.runs.fingerprint import Identity
 from runner.runs.json_files import NewerFormatError
-from runner.runs.result import Failure, Invocation, Result
+from runner.runs.result import Failure, FileFigures, Invocation, Result, UnmeasuredFile
 
 # Pairs of a step and a metric's value.
 Curve = list[tuple[float, float]]
@@ -138,21 +138,18 @@ def _read_outcome(directory: RunDirectory, run: Run) -> None:
 
 def _damaged_file(directory: RunDirectory, result: Result, *, has_digest: bool) -> str | None:
     """Name a file that is not the one that the result describes."""
-    for file in result.files:
+    files: list[FileFigures | UnmeasuredFile] = [*result.files, *result.unmeasured_files]
+    for file in files:
         try:
             if file is result.packed and has_digest:
                 is_whole = directory.packed_is_whole()
             else:
-                is_whole = _has_size(directory.path / file.file, file.bytes)
+                is_whole = artifacts.size(directory.path, file.file, file.parts) == file.bytes
         except _DAMAGE:
             is_whole = False
         if not is_whole:
             return file.file
     return None
-
-
-def _has_size(path: Path, size: int) -> bool:
-    return path.stat().st_size == size
 
 
 def _read_name(config: Path) -> str:

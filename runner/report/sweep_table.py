@@ -76,6 +76,9 @@ def _rows(run: ListedRun, *, name_the_metric: bool) -> list[list[Cell]]:
     rows = [[run.label, run.status, *packed, count_compressed(result)]]
     for cells in exported:
         rows.append(["", "", *cells])
+    for other in result.unmeasured_files:
+        smaller = format_ratio(result.baseline.bytes / other.bytes)
+        rows.append(["", "", other.file, "", "", "", filesize.decimal(other.bytes), smaller])
     for exporter, entry in result.exports.items():
         if isinstance(entry, FailedExport):
             rows.append(["", "", f"{exporter}: export failed"])

@@ -83,6 +83,15 @@ def shared_scores(
     return scores
 
 
+def runs_with_same_training(run: RunDirectory, output_root: Path) -> list[RunDirectory]:
+    """List the other runs that have shared this run's training, the newest first."""
+    state = run.state()
+    if state is None or not _is_inside(run, output_root):
+        return []
+    with _listed(run, output_root, state.identity) as others:
+        return others
+
+
 def _is_inside(run: RunDirectory, output_root: Path) -> bool:
     return run.path.resolve().is_relative_to(output_root.resolve())
 

@@ -22,7 +22,7 @@ from runner.runs import digests, own_writing, result_file
 from runner.runs import fingerprint as fp
 from runner.runs.result import Failure
 from runner.system import locks
-from runner.system.atomic import PARTIAL, write_text
+from runner.system.atomic import PARTIAL, remove, write_text
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -41,6 +41,7 @@ class RunState:
         packed_notes: what that stage has to tell the user about the file.
         earlier: fingerprints that it had before it wrote into a folder that its config names.
         fresh: a random mark, if its work began with `fresh=true`. It takes nothing from others.
+        exported: the files and folders that exporters have written, besides `model.*`.
     """
 
     format: int = FORMAT
@@ -51,6 +52,7 @@ class RunState:
     packed_notes: list[str] = attrs.field(factory=list, validator=instance_of(list))
     earlier: list[str] = attrs.field(factory=list, validator=instance_of(list))
     fresh: str | None = None
+    exported: list[str] = attrs.field(factory=list, validator=instance_of(list))
 
     def is_of(self, identity: fp.Identity) -> bool:
         if fp.fingerprint(identity) in self.earlier:
@@ -221,7 +223,7 @@ class RunDirectory:
         with locks.held(self.path / ".lock", holder, refusal=None if wait else refusal):
             for folder in (self.path, self.checkpoints, self.finetune):
                 for leftover in folder.glob(f".*{PARTIAL}"):
-                    leftover.unlink()
+                    remove(leftover)
             for leftover in self.path.glob(".ranks*"):
                 shutil.rmtree(leftover, ignore_errors=True)
             _held.add(key)
@@ -237,14 +239,19 @@ class RunDirectory:
             self.repair_config(config)
             return
         shareable = True
+        packed = None
         if state and (self.packed.exists() or any(self.checkpoints.glob("*.ckpt"))):
             longer = self._check_continuation(state.identity, identity)
             shareable = state.shareable and not longer
-            self.archive([*self.products(), self.trackers], self.next_archive())
+            outdated = [*self.products(), self.trackers]
+            if not fp.differences(fp.of_packing(state.identity), fp.of_packing(identity)):
+                packed = state.packed
+                outdated = [path for path in outdated if path not in self._made_by_optimize()]
+            self.archive(outdated, self.next_archive())
         if state is None:
             self.update(identity=identity)
         self.save_config(config)
-        self.update(identity=identity, shareable=shareable, packed=None, earlier=[])
+        self.update(identity=identity, shareable=shareable, packed=packed, earlier=[])
 
     def save_config(self, config: Node) -> None:
         """Write config.yaml so that it repeats the run from any folder, and never archives it."""
@@ -283,7 +290,21 @@ class RunDirectory:
         return [*self._made_by_stages(), *(self.path / name for name in answers)]
 
     def _made_by_stages(self) -> list[Path]:
-        return [self.result, *self.path.glob("model.*"), self.finetune, self.search]
+        state = self.state(strict=False)
+        exported = [self.path / name for name in state.exported] if state else []
+        return [self.result, *self.path.glob("model.*"), *exported, self.finetune, self.search]
+
+    def _made_by_optimize(self) -> list[Path]:
+        return [self.packed, self.finetune, self.search]
+
+    def reserve_for_export(self, name: str) -> None:
+        """Count a file or folder among the products. One that is not the run's is archived."""
+        state = self.state()
+        if name.startswith("model.") or (state and name in state.exported):
+            return
+        self.archive([self.path / name], self.next_archive())
+        if state:
+            self.update(exported=[*state.exported, name])
 
     def next_archive(self) -> Path:
         folders = (self.path / "archive" / str(number) for number in count(1))

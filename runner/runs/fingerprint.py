@@ -13,7 +13,8 @@ from runner.system.file_watch import Stamp
 
 Identity = dict[str, Any]
 
-MEASURING = ("runtime", "benchmark", "exporter", "export")
+_EXPORTING = ("exporter", "exporters", "export")
+MEASURING = ("runtime", "benchmark", *_EXPORTING)
 _AFTER_TRAINING = ("optimization", "calibration", *MEASURING)
 _NEUTRAL = (
     *("task", "name", "output_root", "run", "fresh"),
@@ -77,6 +78,7 @@ def neutral_keys(settings: Settings) -> tuple[str, ...]:
 
 def _deciding_values(settings: Settings) -> Identity:
     """Leave out keys at their default too, so that a key of a later release keeps old runs."""
+    settings = _with_first_exporter_apart(settings)
     neutral = neutral_keys(settings)
     defaults = dict(flatten(_DEFAULTS))
     # Null is the same as absent, except in a rule, and as an argument of the user's own class.
@@ -93,6 +95,16 @@ def _deciding_values(settings: Settings) -> Identity:
         if not (_under(key, neutral) or is_default or is_absent or is_empty_group):
             found[key] = value
     return found
+
+
+def _with_first_exporter_apart(settings: Settings) -> Settings:
+    """Put the first exporter under `exporter`, so that both spellings of one mean the same run."""
+    if not settings.exporters:
+        return settings
+    named = [(name, node) for name, node in settings.exporters.items() if node]
+    if not named:
+        return attrs.evolve(settings, exporter={}, exporters={})
+    return attrs.evolve(settings, exporter=named[0][1], exporters=dict(named[1:]))
 
 
 def _names_code(key: str, value: Any) -> bool:
@@ -121,6 +133,19 @@ def without(whole: Identity, keys: tuple[str, ...]) -> Identity:
 def of_training(whole: Identity) -> Identity:
     """Return the part that decides the float model."""
     return without(whole, _AFTER_TRAINING)
+
+
+def of_packing(whole: Identity) -> Identity:
+    """Return the part that decides the packed file."""
+    if _times_exporter(whole):
+        return without(whole, ("exporters",))
+    return without(whole, _EXPORTING)
+
+
+def _times_exporter(whole: Identity) -> bool:
+    """Whether the recipe is searched for by the speed of the first exporter's file."""
+    aims_at_speed = any(key.startswith("optimization.candidates.speed.") for key in whole)
+    return aims_at_speed or whole.get("optimization.minimize") == "latency"
 
 
 def of_recorded_training(whole: Identity) -> Identity:

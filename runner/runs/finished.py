@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from runner.config.settings import Settings
-from runner.runs import digests, own_writing, result_file
+from runner.runs import artifacts, digests, own_writing, result_file
 from runner.runs import fingerprint as fp
 from runner.runs.directory import RunDirectory
 from runner.runs.inputs.tracker import stored_record
-from runner.runs.result import FailedExport, FileFigures, Result
+from runner.runs.result import FailedExport, FileFigures, Result, UnmeasuredFile
 
 
 def finished_result(settings: Settings, run: RunDirectory) -> Result | None:
@@ -70,15 +70,16 @@ def _damaged_files(run: RunDirectory, result: Result) -> list[str]:
             # The first release did not mark these, but kept the system's message.
             if entry.transient or entry.error.startswith("[Errno "):
                 found.append(f"the {name} export failed for a cause that may have passed")
-        elif not _is_whole(run.path / entry.file, entry):
+        elif not _is_whole(run.path, entry):
             found.append(f"{entry.file} is damaged or missing")
     return found
 
 
-def _is_whole(path: Path, figures: FileFigures) -> bool:
+def _is_whole(folder: Path, entry: FileFigures | UnmeasuredFile) -> bool:
     """Whether this is the file that was measured. The first release stored only its size."""
-    if not path.is_file():
+    try:
+        if entry.sha256 is None:
+            return artifacts.size(folder, entry.file, entry.parts) == entry.bytes
+        return artifacts.digest(folder, entry.file, entry.parts) == entry.sha256
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         return False
-    if figures.sha256 is None:
-        return path.stat().st_size == figures.bytes
-    return digests.of_file(path) == figures.sha256

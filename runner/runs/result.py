@@ -64,6 +64,7 @@ class FileFigures:
     Figures that the first release did not measure are None in its results.
 
     Attributes:
+        parts: other files that `file` needs. `bytes` and `sha256` cover them too.
         score: on the test split.
         drop_error: the standard error of the difference from the float model's score.
         agreement: with the float model on the test split; 1 means the same answers.
@@ -91,6 +92,18 @@ class FileFigures:
     unfused: dict[str, str] = field(factory=dict)
     details: list[str] = field(factory=list)
     sha256: str | None = None
+    parts: list[str] = field(factory=list)
+
+
+@frozen(kw_only=True)
+class UnmeasuredFile:
+    """An exported file that has no runtime to be scored and timed in. See `FileFigures`."""
+
+    file: str
+    bytes: int = field(validator=_plausible)
+    details: list[str] = field(factory=list)
+    sha256: str | None = None
+    parts: list[str] = field(factory=list)
 
 
 @frozen
@@ -99,6 +112,9 @@ class FailedExport:
 
     error: str
     transient: bool = False
+
+
+ExportEntry = FileFigures | UnmeasuredFile | FailedExport
 
 
 @frozen(kw_only=True)
@@ -184,7 +200,7 @@ class Result:
     baseline: ModelFigures
     optimized: ModelFigures
     packed: FileFigures
-    exports: dict[str, FileFigures | FailedExport] = field(factory=dict)
+    exports: dict[str, ExportEntry] = field(factory=dict)
     ship: str | None = None
     modules: list[ModuleFigures] = field(factory=list)
     runtime: KernelChoices = KernelChoices()
@@ -200,6 +216,10 @@ class Result:
         """The packed file, then the exported ones."""
         exported = [entry for entry in self.exports.values() if isinstance(entry, FileFigures)]
         return [self.packed, *exported]
+
+    @property
+    def unmeasured_files(self) -> list[UnmeasuredFile]:
+        return [entry for entry in self.exports.values() if isinstance(entry, UnmeasuredFile)]
 
 
 @frozen

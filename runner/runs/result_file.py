@@ -10,11 +10,13 @@ import cattrs
 
 from runner.runs import json_files
 from runner.runs.result import (
+    ExportEntry,
     FailedExport,
     Failure,
     FileFigures,
     Invocation,
     Result,
+    UnmeasuredFile,
     file_to_ship,
     recipe_label,
 )
@@ -34,9 +36,11 @@ _converter = cattrs.Converter(detailed_validation=False)
 
 
 @_converter.register_structure_hook
-def _export_entry(entry: Content, _: Any) -> FileFigures | FailedExport:
+def _export_entry(entry: Content, _: Any) -> ExportEntry:
     if "error" in entry:
         return _converter.structure(entry, FailedExport)
+    if "backend" not in entry:
+        return _converter.structure(entry, UnmeasuredFile)
     return _converter.structure(entry, FileFigures)
 
 

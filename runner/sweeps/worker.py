@@ -110,7 +110,8 @@ def _preload_modules(config: DictConfig) -> None:
     """Import what the jobs forked from here will share. Users' code is left to the job."""
     for name in _SLOW_IMPORTS:
         import_module(name)
-    for group in ("model", "data", "exporter"):
+    exporters = [f"exporters.{name}" for name in config.get("exporters") or ()]
+    for group in ("model", "data", "exporter", *exporters):
         target = OmegaConf.select(config, f"{group}._target_", throw_on_resolution_failure=False)
         if str(target).startswith("runner_plugins."):
             with suppress(ImportError, UserError):

@@ -1,44 +1,32 @@
 """Export a model step by step: trace, rewrite, write, check."""
 
-import copy
-import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
+import attrs
 import onnx_ir as ir
 import onnxruntime as ort
-import torch
 from torch import Tensor, nn
 
 from runner.plugin_api import (
-    CheckedBatch,
     Exporter,
     ExportReport,
     Inputs,
+    PreparedModel,
     Session,
     Signature,
     UserError,
     atomic_path,
-    call,
-    check_outputs,
-    compressed_weights,
-    detach,
-    forward_line,
-    half_type,
-    in_type_of,
     input_names,
-    map_tensors,
-    output_names,
-    reset_runtime,
-    tensors,
+    prepare_export,
 )
 
 from . import runtime
-from .axes import fixed_axes, fixed_axes_notes, takes
+from .axes import AxisSizes, fixed_axes, fixed_axes_notes, takes
 from .graph import finalize, serialize
-from .layers import ExportedWeight
+from .layers import ExportedWeight, GraphLayer
 from .projections import replace_projections
 from .recurrent import INTEGER_LSTM
 from .report import build_report
@@ -48,6 +36,40 @@ from .trace import bind_weights, trace, trace_key
 # A protocol buffer holds 2 GiB, and the calibration graph holds the weights as float32.
 _MAX_PARAMETERS = 500_000_000
 _ROUNDING_KERNELS = {"MatMulNBits", INTEGER_LSTM}
+Rewrite = Callable[
+    [ir.Model, Sequence[ExportedWeight], Iterable[Inputs]], tuple[list[GraphLayer], list[str]]
+]
+_SNIPPET = """\
+import os
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime
+
+session = onnxruntime.InferenceSession({file!r}, providers=["CPUExecutionProvider"])
+outputs = session.run(None, inputs)
+"""
+
+
+@attrs.frozen(kw_only=True)
+class OnnxGraph:
+    """A finished graph that is not written yet. `fixed` has the axes that the trace has fixed."""
+
+    model: ir.Model
+    weights: list[ExportedWeight]
+    layers: list[GraphLayer]
+    notes: list[str]
+    fixed: AxisSizes
+
+    def takes(self, batch: Inputs) -> bool:
+        return takes(batch, self.fixed)
+
+
+@attrs.frozen
+class _Session:
+    loaded: ort.InferenceSession
+
+    def __call__(self, inputs: Inputs) -> list[Tensor]:
+        return runtime.run(self.loaded, inputs)
 
 
 class OnnxExporter(Exporter):
@@ -55,6 +77,7 @@ class OnnxExporter(Exporter):
 
     suffix = ".onnx"
     backend = "onnxruntime"
+    packages = ("onnxruntime",)
 
     def __init__(self) -> None:
         self._trace_key: object = None
@@ -69,38 +92,32 @@ class OnnxExporter(Exporter):
         signature: Signature | None = None,
     ) -> ExportReport:
         _check_size(model)
+        prepared = prepare_export(model, example, signature)
+        graph = self.build(prepared, calibration)
 
-        # 1. Work on copies, on the CPU.
-        model = copy.deepcopy(model)
-        reset_runtime(model)
-        model.cpu().eval()
-        example = _on_cpu(example)
-        if signature is None:
-            signature = Signature.batch_first(example)
-        checks = [_on_cpu(batch) for batch in signature.checks]
+        # The file takes its name only if it agrees with the model.
+        with atomic_path(path) as draft:
+            draft.write_bytes(serialize(graph.model))
+            session, operators = runtime.load_and_list_operators(draft)
+            runtime_rounds = any(_ROUNDING_KERNELS.intersection(op) for op in operators.values())
+            error = prepared.check(
+                _Session(session), runtime_rounds=runtime_rounds, takes=graph.takes
+            )
+        return build_report(graph.weights, graph.layers, operators, graph.notes, error)
 
-        # 2. Record what the file must compute, and take the compression off the model.
-        compressed = list(compressed_weights(model))
-        # The example runs last, because a model may keep what it has computed for a size.
-        batches = [*checks, example]
-        expected = [_run_model(model, batch) for batch in batches]
-        names = output_names(expected[-1])
-        detach(model)
-        unrounded: list[list[Tensor] | None] = [None] * len(batches)
-        if any(weight.input is not None for weight in compressed):
-            unrounded = [tensors(_run_model(model, batch)) for batch in batches]
-
-        # 3. Trace the float model.
-        is_16_bit = half_type(model) is not None
-        model.float()
+    def build(
+        self, prepared: PreparedModel, calibration: Iterable[Inputs], rewrite: Rewrite = rewrite
+    ) -> OnnxGraph:
+        """Trace the float model, and have `rewrite` put the compression into the graph."""
+        model = prepared.model
+        signature = prepared.signature
+        _check_size(model)
         replace_projections(model)
-        example = map_tensors(runtime.as_float32, example)
-        onnx_model, initializers = self._float_graph(model, example, signature)
+        onnx_model, initializers = self._float_graph(model, prepared.example, signature)
         fixed = fixed_axes(onnx_model.graph, signature)
 
-        # 4. Write the compression into the graph.
         weights = []
-        for weight in compressed:
+        for weight in prepared.weights:
             parameter = getattr(model.get_submodule(weight.name), weight.parameter)
             exported = ExportedWeight(
                 module=weight.name,
@@ -109,36 +126,21 @@ class OnnxExporter(Exporter):
                 initializer=initializers.get(id(parameter)),
             )
             weights.append(exported)
-        layers, notes = rewrite(onnx_model, weights, chain([example], calibration))
-        finalize(onnx_model, names)
-        notes += fixed_axes_notes(onnx_model.graph, fixed, checks)
-
-        # 5. Write the file. It takes its name only if it agrees with the model.
-        with atomic_path(path) as draft:
-            draft.write_bytes(serialize(onnx_model))
-            session, operators = runtime.load_and_list_operators(draft)
-            checked = [
-                CheckedBatch(
-                    inputs=batch,
-                    actual=_run_file(session, batch, model),
-                    expected=tensors(outputs),
-                    unrounded=without_rounding,
-                )
-                for batch, outputs, without_rounding in zip(
-                    batches, expected, unrounded, strict=True
-                )
-                if takes(batch, fixed)
-            ]
-            runtime_rounds = is_16_bit or any(
-                _ROUNDING_KERNELS.intersection(op) for op in operators.values()
-            )
-            error = check_outputs(
-                checked[::-1], names, runtime_rounds=runtime_rounds, forward=forward_line(model)
-            )
-        return build_report(weights, layers, operators, notes, error)
+        layers, notes = rewrite(onnx_model, weights, chain([prepared.example], calibration))
+        finalize(onnx_model, prepared.output_names)
+        notes += fixed_axes_notes(onnx_model.graph, fixed, signature.checks)
+        return OnnxGraph(model=onnx_model, weights=weights, layers=layers, notes=notes, fixed=fixed)
 
     def open(self, path: Path, threads: int) -> Session:
-        return partial(runtime.run, runtime.load(path, threads))
+        return _Session(runtime.load(path, threads))
+
+    def bind(self, session: Session, inputs: Inputs) -> Callable[[], object]:
+        if not isinstance(session, _Session):  # A subclass opens its files in another way.
+            return super().bind(session, inputs)
+        return partial(session.loaded.run, None, runtime.input_arrays(session.loaded, inputs))
+
+    def snippet(self, file: str) -> str:
+        return _SNIPPET.format(file=file)
 
     def _float_graph(
         self, model: nn.Module, example: Inputs, signature: Signature
@@ -161,37 +163,3 @@ def _check_size(model: nn.Module) -> None:
             f"The model has {count:,} parameters, and one ONNX file is limited to "
             f"{_MAX_PARAMETERS:,}. Deploy the packed file instead."
         )
-
-
-def _on_cpu(batch: Inputs) -> Inputs:
-    if isinstance(batch, Mapping):
-        batch = dict(batch)
-    moved: Inputs = map_tensors(lambda x: x.detach().cpu(), batch)
-    return moved
-
-
-def _run_file(session: ort.InferenceSession, batch: Inputs, model: nn.Module) -> list[Tensor]:
-    try:
-        return runtime.run(session, batch)
-    except MemoryError:
-        raise
-    except Exception as error:
-        shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors(batch)[:4])
-        cause = textwrap.shorten(str(error), 240).rstrip(".")
-        raise UserError(
-            f"{forward_line(model)}: the file fails on a batch that the model takes ({shapes}): "
-            f"{cause}. Remove any Python branch or loop on a size, or deploy the packed file."
-        ) from error
-
-
-@torch.no_grad()
-def _run_model(model: nn.Module, example: Inputs) -> object:
-    """Run the model along the path that a trace takes."""
-    # torch's fused encoder, which no trace takes, returns zeros at padded positions.
-    fastpath_was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        # A forward may write into its inputs.
-        return call(model, in_type_of(model, map_tensors(Tensor.clone, example)))
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fastpath_was_enabled)

@@ -23,8 +23,9 @@ from runner.compression.tensor.calls import (
     tensors,
 )
 from runner.config.settings import BenchmarkSettings, ExportSettings
+from runner.exporting.artifact import Artifact, write_artifact
 from runner.exporting.check import checked_rows
-from runner.exporting.contract import Exporter, ExportReport, Session, Signature
+from runner.exporting.contract import Exporter, Session, Signature
 from runner.exporting.free_axes import add_free_axes
 from runner.exporting.source_lines import forward_line
 from runner.workload.lightning.hooks import replaced
@@ -43,7 +44,6 @@ class Backend:
         run: answers the benchmark's input once.
         as_module: gives, for the length of a block, a module that computes on this backend.
         kernels, reasons: what serves each compressed module, or why nothing does.
-        notes: what the exporter has to tell the user.
     """
 
     name: str
@@ -52,7 +52,6 @@ class Backend:
     on_gpu: bool = False
     kernels: dict[str, str] = attrs.field(factory=dict)
     reasons: dict[str, str] = attrs.field(factory=dict)
-    notes: list[str] = attrs.field(factory=list)
 
 
 @attrs.frozen
@@ -120,26 +119,33 @@ class Backends:
         )
         return add_free_axes(of_data, self.export.free_axes, model.eval(), example)
 
-    def write_file(self, model: nn.Module, exporter: Exporter, path: Path) -> ExportReport:
+    def write(self, model: nn.Module, exporter: Exporter, folder: Path, file: str) -> Artifact:
         """Export `model`, which is put in eval mode and otherwise left as it is."""
         self.workload.layout.require_forward("an export")
         samples = self.workload.samples
         calibration = samples.calibration() or ()
-        return exporter.export(model, samples.example(2), calibration, path, self.signature(model))
+        example = samples.example(2)
+        signature = self.signature(model)
+        return write_artifact(
+            exporter, model, example, calibration, signature, folder=folder, file=file
+        )
 
     def in_file(self, model: nn.Module, exporter: Exporter, path: Path) -> Backend:
         """Export `model` to `path`, and run it from there."""
-        report = self.write_file(model, exporter, path)
-        session = exporter.open(path, self.benchmark.threads)
+        return self.open(model, exporter, self.write(model, exporter, path.parent, path.name))
+
+    def open(self, model: nn.Module, exporter: Exporter, artifact: Artifact) -> Backend:
+        """Load what was exported from `model` into the exporter's runtime."""
+        assert exporter.backend is not None
+        session = exporter.open(artifact.path, self.benchmark.threads)
         example = self.example()
         session(example)
         return Backend(
             name=exporter.backend,
-            run=partial(session, example),
+            run=exporter.bind(session, example),
             as_module=partial(self._served_by, session, model),
-            kernels=report.kernels,
-            reasons=report.unfused,
-            notes=report.notes,
+            kernels=artifact.report.kernels,
+            reasons=artifact.report.unfused,
         )
 
     @contextmanager

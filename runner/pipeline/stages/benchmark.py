@@ -15,28 +15,28 @@ from runner.compression.tensor.calls import Inputs, call
 from runner.exporting.contract import Exporter
 from runner.pipeline.notes import NO_BATCH_AXIS
 from runner.pipeline.stages.backends import Backends
-from runner.pipeline.stages.export import ExportedFile, export
+from runner.pipeline.stages.export import backends_of, export, with_runtime
 from runner.pipeline.stages.race import race
+from runner.runs.result import FailedExport
 
 
 def benchmark(
     model: nn.Module, exporters: Mapping[str, Exporter], backends: Backends, output_root: Path
 ) -> dict[str, Any]:
     """Return the content of benchmark.json. This changes `model`."""
-    notes = []
-    contestants = []
+    exporters = with_runtime(exporters)
     with tempfile.TemporaryDirectory() as scratch:
-        for file in export(model, Path(scratch, "model"), exporters, backends).values():
-            if isinstance(file, ExportedFile):
-                contestants.append(file.backend)
-            else:
-                notes.append(f"The export failed: {file.error}")
-    contestants.append(backends.in_torch(model, backends.mode))
+        exports = export(model, Path(scratch), exporters, backends)
+        contestants = [*backends_of(exports), backends.in_torch(model, backends.mode)]
+        # A float model's time does not depend on its weights, so its checkpoint need not be there.
+        float_model = backends.workload.models.new_model().eval()
+        raced = race(float_model, contestants, exporters, backends, output_root, seconds=1.0)
 
-    # A float model's time does not depend on its weights, so its checkpoint need not be there.
-    float_model = backends.workload.models.new_model().eval()
-    raced = race(float_model, contestants, exporters, backends, output_root, seconds=1.0)
-
+    notes = [
+        f"The export failed ({name}): {file.error}"
+        for name, file in exports.items()
+        if isinstance(file, FailedExport)
+    ]
     batch_size = backends.benchmark.batch_size
     if not backends.workload.samples.batch_axes.exist:
         batch_size = 1

@@ -18,13 +18,14 @@ from runner.exporting.contract import Exporter
 from runner.pipeline import notes
 from runner.pipeline.saved_models import SavedModels
 from runner.pipeline.stages.backends import Backend, Backends
-from runner.pipeline.stages.export import ExportedFile, Exports
+from runner.pipeline.stages.export import ExportedFile, Exports, backends_of
 from runner.pipeline.stages.race import RaceResult, race
 from runner.pipeline.stages.scores import Quality, Scores
-from runner.runs import digests
+from runner.runs import artifacts
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.runs.directory import RunDirectory
 from runner.runs.result import (
+    ExportEntry,
     FailedExport,
     FileFigures,
     KernelChoices,
@@ -33,6 +34,7 @@ from runner.runs.result import (
     Note,
     Result,
     Timing,
+    UnmeasuredFile,
     file_to_ship,
 )
 from runner.training.scorer import Scorer
@@ -71,14 +73,15 @@ def measure(
     # 2. Time every way to run the compressed model.
     log.info("Timing each file against the float model")
     reference, converted = _torch_backends(run, packed_model, backends)
-    exported = [file.backend for file in exports.values() if isinstance(file, ExportedFile)]
+    exported = backends_of(exports)
     contestants = {backend.name: backend for backend in (reference, converted, *exported)}
     raced = race(float_model, list(contestants.values()), exporters, backends, output_root)
     run_notes += raced.notes
 
     # 3. Give each file its own figures.
     backend, kernel_notes = _packed_backend(reference, converted, scores, raced, tolerance)
-    packed = _file_figures(run.packed, backend.name, scores.of_packed(), raced)
+    on_disk = _on_disk(run.path, run.packed.name, [])
+    packed = _file_figures(on_disk, backend.name, scores.of_packed(), raced)
     entries = {
         name: _export_entry(file, scores, raced, tolerance) for name, file in exports.items()
     }
@@ -101,7 +104,7 @@ def measure(
         ),
         benchmark=_timing(backends, raced),
     )
-    all_notes = [*notes.about_the_figures(result), *kernel_notes, *run_notes]
+    all_notes = [*notes.about_the_figures(result, exporters), *kernel_notes, *run_notes]
     return attrs.evolve(result, notes=all_notes)
 
 
@@ -130,13 +133,18 @@ def _packed_backend(
 
 def _export_entry(
     file: ExportedFile | FailedExport, scores: Scores, raced: RaceResult, tolerance: float
-) -> FileFigures | FailedExport:
+) -> ExportEntry:
     """Score an exported file in its own runtime."""
     if isinstance(file, FailedExport):
         return file
+    artifact = file.artifact
+    on_disk = _on_disk(artifact.folder, artifact.file, artifact.parts)
+    on_disk = attrs.evolve(on_disk, details=artifact.report.notes)
+    if file.backend is None:
+        return on_disk
     quality = scores.of_backend(file.backend, tolerance)
-    figures = _file_figures(file.path, file.backend.name, quality, raced)
-    return attrs.evolve(figures, unfused=file.backend.reasons, details=file.backend.notes)
+    figures = _file_figures(on_disk, file.backend.name, quality, raced)
+    return attrs.evolve(figures, unfused=artifact.report.unfused)
 
 
 def _baseline(scores: Scores, raced: RaceResult, size: int) -> ModelFigures:
@@ -169,13 +177,22 @@ def _second_packed(run: RunDirectory, packed_model: nn.Module, workload: Workloa
     return SavedModels(run, workload).packed()
 
 
-def _file_figures(path: Path, backend: str, quality: Quality, raced: RaceResult) -> FileFigures:
+def _on_disk(folder: Path, file: str, parts: list[str]) -> UnmeasuredFile:
+    return UnmeasuredFile(
+        file=file,
+        parts=parts,
+        bytes=artifacts.size(folder, file, parts),
+        sha256=artifacts.digest(folder, file, parts),
+    )
+
+
+def _file_figures(
+    on_disk: UnmeasuredFile, backend: str, quality: Quality, raced: RaceResult
+) -> FileFigures:
     speed = raced.speeds[backend]
     return FileFigures(
-        file=path.name,
+        **attrs.asdict(on_disk),
         backend=backend,
-        bytes=path.stat().st_size,
-        sha256=digests.of_file(path),
         latency_ms=speed.latency.p50,
         speedup=speed.speedup,
         speedup_interval=speed.interval,

@@ -12,9 +12,9 @@ from runner.compression.runtime.modes import RuntimeMode
 from runner.compression.runtime.speedup import Speed
 from runner.exporting.contract import Exporter
 from runner.pipeline.stages.backends import Backend, Backends
-from runner.pipeline.stages.export import ExportedFile, export
+from runner.pipeline.stages.export import backends_of, export, with_runtime
 from runner.runs import contention
-from runner.runs.result import Note
+from runner.runs.result import FailedExport, Note
 
 
 @attrs.frozen(kw_only=True)
@@ -37,22 +37,24 @@ def race(
     seconds: float = 0.25,
 ) -> RaceResult:
     """Race `contestants` against the float model, in torch and in each exporter's runtime."""
-    notes = []
-    floats = []
     with tempfile.TemporaryDirectory() as scratch:
-        for file in export(float_model, Path(scratch, "float"), exporters, backends).values():
-            if isinstance(file, ExportedFile):
-                floats.append(file.backend)
-            else:
-                notes.append(Note(f"The float model was timed in torch only: {file.error}"))
-    on_gpu = backends.mode == RuntimeMode.GPU
-    floats.append(backends.in_torch(float_model, backends.mode if on_gpu else RuntimeMode.DEFAULT))
+        exporters = with_runtime(exporters)
+        exports = export(float_model, Path(scratch), exporters, backends, " in float, to time it")
+        on_gpu = backends.mode == RuntimeMode.GPU
+        torch_mode = backends.mode if on_gpu else RuntimeMode.DEFAULT
+        floats = [*backends_of(exports), backends.in_torch(float_model, torch_mode)]
 
-    references = {f"float {backend.name}": backend.run for backend in floats}
-    runs = references | {backend.name: backend.run for backend in contestants}
-    contended = contention.others_at_work(output_root)
-    standings = speedup.compare(runs, references, backends.benchmark.threads, seconds)
-    contended = contended or contention.others_at_work(output_root)
+        references = {f"float {backend.name}": backend.run for backend in floats}
+        runs = references | {backend.name: backend.run for backend in contestants}
+        contended = contention.others_at_work(output_root)
+        standings = speedup.compare(runs, references, backends.benchmark.threads, seconds)
+        contended = contended or contention.others_at_work(output_root)
+
+    notes = [
+        Note(f"The float model was not timed in {exporters[name].backend}: {file.error}")
+        for name, file in exports.items()
+        if isinstance(file, FailedExport)
+    ]
     if contended:
         notes.append(Note(contention.NOTE, "contended"))
 

@@ -3,7 +3,7 @@
 import attrs
 
 from runner.config.settings import Node, Settings
-from runner.runs.result import FileFigures, Result
+from runner.runs.result import FileFigures, Result, UnmeasuredFile
 
 # They say what one command does with the run. A logger's own node may also hold a password.
 _NOT_HYPERPARAMETERS = ("task", "run", "fresh", "predict", "logger")
@@ -31,6 +31,8 @@ def result_figures(result: Result) -> dict[str, float]:
     for exporter, entry in result.exports.items():
         if isinstance(entry, FileFigures):
             figures_by_owner[exporter] = _file_figures(entry)
+        elif isinstance(entry, UnmeasuredFile):
+            figures_by_owner[exporter] = {"bytes": entry.bytes}
 
     return {
         f"{owner}/{name}": float(value)

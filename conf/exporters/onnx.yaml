@@ -1,0 +1,2 @@
+onnx:
+  _target_: runner_plugins.exporters.onnx.OnnxExporter

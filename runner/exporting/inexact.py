@@ -1,0 +1,63 @@
+"""Ask exporters, before any work, which layers of a plan their formats can't hold exactly."""
+
+from collections.abc import Iterable
+
+import attrs
+import torch
+
+from runner.compression.attached.stack import Stack
+from runner.compression.methods import CalibrationStats, Codec, Pruner
+from runner.compression.recipe.plan import Plan, WeightPlan
+from runner.compression.tensor.layers import Layer
+from runner.compression.tensor.packed import PackedInput, PackedWeight
+from runner.exporting.contract import Exporter
+
+# A weight's form shows on this many rows, and fitting more would make a plan slow.
+_STAND_IN_ROWS = 16
+
+
+def inexact_layers(plan: Plan, exporters: Iterable[Exporter]) -> dict[str, dict[str, str]]:
+    """Return, by an exporter's file name and then by module, why it would not be exact."""
+    asked = [e for e in exporters if type(e).inexact_reason is not Exporter.inexact_reason]
+    if not asked:
+        return {}
+    found: dict[str, dict[str, str]] = {}
+    for target in plan.targets:
+        weight = _stand_in(target)
+        for site in target.sites:
+            packed_input = _input_form(target.codec, site.layer)
+            for exporter in asked:
+                reason = exporter.inexact_reason(site.layer, weight, packed_input)
+                if reason is not None:
+                    found.setdefault(exporter.file_name, {})[site.module] = reason
+    return found
+
+
+def _stand_in(target: WeightPlan) -> PackedWeight:
+    """Compress random values as the plan says, without calibration."""
+    layer = _with_few_rows(target.sites[0].layer, [target.pruner, target.codec])
+    sparsity = target.pruner.sparsity if target.pruner else 0.0
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        values = torch.randn(layer.shape)
+        stack = Stack(layer, target.pruner, target.codec).eval()
+        stack.fit(values, 1.0, sparsity, CalibrationStats())
+        return stack.pack(values)
+
+
+def _with_few_rows(layer: Layer, methods: list[Pruner | Codec | None]) -> Layer:
+    shape = list(layer.shape)
+    shape[layer.axis] = min(shape[layer.axis], _STAND_IN_ROWS)
+    smaller = attrs.evolve(layer, shape=tuple(shape))
+    if any(method.objection(smaller) for method in methods if method):
+        return layer
+    return smaller
+
+
+def _input_form(codec: Codec | None, layer: Layer) -> PackedInput | None:
+    if codec is None or layer.hidden_input:
+        return None
+    transform = codec.input_transform()
+    if transform is None:
+        return None
+    return transform.fixed
