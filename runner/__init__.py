@@ -27,6 +27,7 @@ _MODULES = {
     "compose": "hydra_app.compose",
     "compress": "compression.lifecycle",
     "convert": "compression.runtime.convert",
+    "export": "pipeline.own_export",
     "kernel_report": "compression.runtime.convert",
     "load": "compression.format.file",
     "pause_wrapping": "compression.runtime.modes",
@@ -50,6 +51,7 @@ __all__ = [
     "compose",
     "compress",
     "convert",
+    "export",
     "kernel_report",
     "load",
     "pause_wrapping",
@@ -71,6 +73,7 @@ if TYPE_CHECKING:
     from runner.errors import UserError
     from runner.hydra_app.compose import compose
     from runner.pipeline.job import Runner
+    from runner.pipeline.own_export import export
     from runner.registry import register_kernel, register_method
     from runner.training.optimization_callback import OptimizationCallback
     from runner.training.trainer_cache import TrainerArgumentsCache

@@ -1,4 +1,4 @@
-"""Methods, kernels and objectives by name: entry points, plus what users register in code."""
+"""Methods, kernels, objectives and exporters by name: entry points, and users' registrations."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -61,6 +61,7 @@ def _origin(entry: Any) -> str:
 methods = Registry("runner.methods")
 kernels = Registry("runner.kernels")
 objectives = Registry("runner.objectives")
+exporters = Registry("runner.exporters")
 register_objective = objectives.register
 register_method = methods.register
 register_kernel = kernels.register
