@@ -28,16 +28,24 @@ class FrozenWeight(nn.Module):
         _stamp: the parameter's identity and change count at that time; None to compare again.
     """
 
-    def __init__(self, packed: PackedWeight, parameter: nn.Parameter) -> None:
+    def __init__(
+        self, packed: PackedWeight | Callable[[], PackedWeight], parameter: nn.Parameter
+    ) -> None:
+        """Given a function that makes the packed weight, it starts as `release` leaves it."""
         super().__init__()
-        self._source: PackedWeight | Callable[[], PackedWeight] = packed
-        self._fill(packed, parameter)
+        self._source = packed
+        self._stamp: tuple[int, int] | None = None
+        self._moved = False
+        if callable(packed):
+            self.release(parameter, packed)
+        else:
+            self._fill(packed, parameter)
 
     def _fill(self, packed: PackedWeight, parameter: nn.Parameter) -> None:
         """Overwrite the parameter with the dequantized weight."""
         with torch.inference_mode():
             parameter.data.copy_(packed.dequantize())
-        self._stamp: tuple[int, int] | None = _stamp(parameter)
+        self._stamp = _stamp(parameter)
         self._moved = False
 
     @property

@@ -11,25 +11,18 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from runner.compression.attached.edits import undone_on_error
-from runner.compression.attached.frozen import FrozenWeight
 from runner.compression.attached.report import (
     ModuleReport,
-    ModuleStatus,
-    set_status,
-    status_fields,
     status_of,
 )
-from runner.compression.attached.shadow import latent, stacks_of, uncompiled
-from runner.compression.attached.weights import compressed_weights, install
+from runner.compression.attached.shadow import stacks_of, uncompiled
+from runner.compression.attached.weights import compressed_weights
 from runner.compression.format import manifest as container
 from runner.compression.format.edits import record_edits
+from runner.compression.format.filling import fill
 from runner.compression.format.manifest import Manifest, ModuleRecord
-from runner.compression.format.matching import check_fit, repeat_edits, untied_state
-from runner.compression.format.storage import WeightRecord, decode_weight, encode_weight
-from runner.compression.format.streams import DamagedError
-from runner.compression.runtime.convert import apply_current_mode
-from runner.compression.tensor.layers import layers_of
+from runner.compression.format.matching import state_key, untied_state
+from runner.compression.format.storage import WeightRecord, encode_weight
 from runner.compression.tensor.packed import PackedInput, PackedWeight, ceil_div
 from runner.errors import UserError
 
@@ -37,12 +30,6 @@ M = TypeVar("M", bound=nn.Module)
 FilePath = str | os.PathLike[str]
 # Only the length of a type's name matters here. Safetensors' other names are as long as "F32".
 _TYPE_NAMES = {torch.bfloat16: "BF16", torch.bool: "BOOL", torch.int8: "I8", torch.uint8: "U8"}
-
-
-def _state_key(module: str, name: str) -> str:
-    if not module:
-        return name
-    return f"{module}.{name}"
 
 
 def save(model: nn.Module, path: FilePath, *, metadata: Mapping[str, Any] | None = None) -> None:
@@ -53,7 +40,7 @@ def save(model: nn.Module, path: FilePath, *, metadata: Mapping[str, Any] | None
     inputs = {}
     for weight in compressed_weights(model):
         inputs[weight.name] = weight.input
-        key = _state_key(weight.name, weight.parameter)
+        key = state_key(weight.name, weight.parameter)
         if key in state:
             record, data = encode_weight(weight.packed)
             weights[key] = record
@@ -113,72 +100,17 @@ def _standalone_tensors(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def load(path: FilePath, model: M) -> M:
-    """Fill a float instance of the saved model's class, and return it. No code in the file runs."""
+    """Fill a float instance of the saved model's class, and return it. No code in the file runs.
+
+    The instance may be on the meta device. It then gets no floats for a weight that a kernel takes.
+    """
     target = uncompiled(model)
     path = Path(path)
-
-    # Check and decode everything first, so that a refused file leaves the model as it was.
     manifest, tensors = container.read(path)
     if any(stacks_of(module) for module in target.modules()):
         raise UserError(f"{path}: the model is already compressed. Load into a fresh instance.")
-    with undone_on_error(target):
-        repeat_edits(path, target, manifest)
-        check_fit(path, target, manifest, tensors)
-        packed = _pop_weights(path, manifest, tensors)
-
-    _restore_eval_modes(target, manifest)
-    state = target.state_dict()
-    for key in state:
-        stored_key = manifest.ties.get(key, key)
-        if stored_key in tensors:
-            state[key] = tensors[stored_key]
-    target.load_state_dict(state)
-    _install_weights(target, manifest, packed)
-    apply_current_mode(target)
+    fill(path, target, manifest, tensors)
     return model
-
-
-def _pop_weights(
-    path: Path, manifest: Manifest, tensors: dict[str, Tensor]
-) -> dict[str, PackedWeight]:
-    """Take the packed weights out of `tensors`, and decode them."""
-    packed = {}
-    for key, record in manifest.weights.items():
-        data = tensors.pop(key).numpy().tobytes()
-        try:
-            packed[key] = decode_weight(record, data)
-        except DamagedError as error:
-            raise container.damaged(path, f'"{key}": {error}') from error
-    return packed
-
-
-def _restore_eval_modes(model: nn.Module, manifest: Manifest) -> None:
-    """Switch modules before they are filled. Afterwards, a LoRA layer would merge a second time."""
-    for name, record in manifest.modules.items():
-        if record.saved_in_eval:
-            module = model.get_submodule(name)
-            modes_below = {part: part.training for part in module.modules() if part is not module}
-            module.train(False)
-            for part, training in modes_below.items():
-                part.training = training
-
-
-def _install_weights(model: nn.Module, manifest: Manifest, packed: dict[str, PackedWeight]) -> None:
-    """Give each module its status and its frozen weights. This empties `packed`."""
-    frozen: dict[str, FrozenWeight] = {}
-    for name, record in manifest.modules.items():
-        module = model.get_submodule(name)
-        set_status(module, ModuleStatus(**status_fields(record)))
-        for parameter_name in layers_of(module):
-            key = _state_key(name, parameter_name)
-            stored_key = manifest.ties.get(key, key)
-            if stored_key in packed:
-                parameter = latent(module, parameter_name)
-                weight = packed.pop(stored_key).to(parameter.device)
-                weight = attrs.evolve(weight, dtype=parameter.dtype)
-                frozen[stored_key] = FrozenWeight(weight, parameter)
-            if stored_key in frozen:
-                install(module, parameter_name, frozen[stored_key], record.input)
 
 
 def read_metadata(path: FilePath) -> dict[str, Any]:

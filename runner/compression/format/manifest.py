@@ -119,7 +119,8 @@ def read(path: Path) -> tuple[Manifest, dict[str, Tensor]]:
     if not path.is_file():
         raise UserError(f"{path}: there is no such file. Give the path of a packed model.")
     try:
-        with safe_open(path, "pt") as file:
+        # Not mapped, so that the memory of each tensor is freed on its own.
+        with safe_open(path, "pt", backend="pread") as file:
             metadata = file.metadata() or {}
             body = _parse_body(path, metadata.get(KEY))
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

@@ -15,7 +15,15 @@ from runner.errors import UserError
 _MAX_LISTED_MISMATCHES = 8
 
 
-def untied_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+def state_key(module: str, name: str) -> str:
+    if not module:
+        return name
+    return f"{module}.{name}"
+
+
+def untied_state(
+    model: nn.Module, *, needs_values: bool = True
+) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Return the state dict with each tied tensor once, and a map of its other keys to that one."""
     state = model.state_dict(keep_vars=True)
     # A weight that a kernel holds is rebuilt for each key, so its parameter tells the tie.
@@ -26,7 +34,7 @@ def untied_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
     for key, tensor in state.items():
         if not isinstance(tensor, Tensor):
             raise UserError(f'"{key}" is not a tensor, and a packed file holds tensors only.')
-        if is_lazy(tensor) or tensor.is_meta:
+        if is_lazy(tensor) or (tensor.is_meta and needs_values):
             raise UserError(f'"{key}" is lazy or on the meta device. Give it real values first.')
         first_key = first_keys.setdefault(id(owners[key]), key)
         if first_key == key:
@@ -72,7 +80,7 @@ def _refuse_mismatches(path: Path, mismatches: list[str]) -> None:
 def _tensor_mismatches(
     model: nn.Module, manifest: Manifest, tensors: dict[str, Tensor]
 ) -> Iterator[str]:
-    state, ties = untied_state(model)
+    state, ties = untied_state(model, needs_values=False)
     for key in (*state, *ties):
         if key not in tensors and key not in manifest.ties:
             yield f'"{key}" is missing from the file'
