@@ -137,9 +137,11 @@ def _plan(settings: Settings, run: RunDirectory) -> None:
 
     context = Context(settings, run)
     plan = context.plan
+    inexact_layers = context.inexact_layers
     if context.search_config:
         context.search_config.announce()
     run_table.show_plan(plan.modules, plan.bytes, original_bytes(context.probe_model))
+    run_table.show_inexact(inexact_layers)
 
 
 def _use_model(config: DictConfig, settings: Settings, run: RunDirectory) -> None:
