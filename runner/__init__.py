@@ -29,7 +29,7 @@ _MODULES = {
     "convert": "compression.runtime.convert",
     "export": "pipeline.own_export",
     "kernel_report": "compression.runtime.convert",
-    "load": "compression.format.file",
+    "load": "pipeline.loading",
     "pause_wrapping": "compression.runtime.modes",
     "register_kernel": "registry",
     "register_method": "registry",
@@ -62,7 +62,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     # Editors and type checkers do not run `__getattr__`, so they get the same names from here.
-    from runner.compression.format.file import load, save
+    from runner.compression.format.file import save
     from runner.compression.lifecycle import compress
     from runner.compression.methods import Codec, Pruner
     from runner.compression.recipe.config import ModuleOptimizationConfig, OptimizationConfig
@@ -73,6 +73,7 @@ if TYPE_CHECKING:
     from runner.errors import UserError
     from runner.hydra_app.compose import compose
     from runner.pipeline.job import Runner
+    from runner.pipeline.loading import load
     from runner.pipeline.own_export import export
     from runner.registry import register_kernel, register_method
     from runner.training.optimization_callback import OptimizationCallback

@@ -45,7 +45,7 @@ from runner.compression.tensor.precision import half_type, in_type_of
 from runner.compression.trials import Allowance, Option, Trial
 from runner.console import FILE_ONLY
 from runner.console.progress import track
-from runner.data.source import DataInfo, DataSource, NewInputs, Splits
+from runner.data.source import DataInfo, DataSource, GuideRequest, InputGuide, NewInputs, Splits
 from runner.errors import UserError, refuse, require, require_extra, suggest
 from runner.exporting.check import CheckedBatch, check_outputs, output_error
 from runner.exporting.contract import Exporter, ExportReport, Session, Signature
@@ -112,6 +112,8 @@ __all__ = [  # noqa: RUF022
     # Data sources
     "DataInfo",
     "DataSource",
+    "GuideRequest",
+    "InputGuide",
     "NewInputs",
     "Splits",
     "read_text",

@@ -10,6 +10,8 @@ from runner.plugin_api import (
     Count,
     DataInfo,
     DataSource,
+    GuideRequest,
+    InputGuide,
     NewInputs,
     Positive,
     Range,
@@ -21,6 +23,7 @@ from runner.plugin_api import (
 from ..models.hf.architecture import refuse_other_modality
 from .audio.clips import CLIPS, Clips, check_clips, load_extractor, window_seconds
 from .folders import find_new_files, find_samples
+from .guides.sounds import sound_guide
 from .tabular.labels import Classes
 
 log = logging.getLogger(__name__)
@@ -67,6 +70,9 @@ class AudioFolder(DataSource):
             preprocessing={"sample_rate": rate, "feature_extractor": self.pretrained},
         )
         return Splits(train=train, val=val or None, test=test, info=info)
+
+    def input_guide(self, request: GuideRequest) -> InputGuide:
+        return sound_guide(request)
 
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
         files, names = find_new_files(path, CLIPS)

@@ -6,9 +6,19 @@ import attrs
 import numpy as np
 import torch
 
-from runner.plugin_api import Count, DataInfo, DataSource, NewInputs, Positive, Splits
+from runner.plugin_api import (
+    Count,
+    DataInfo,
+    DataSource,
+    GuideRequest,
+    InputGuide,
+    NewInputs,
+    Positive,
+    Splits,
+)
 
 from .arrays import Arrays
+from .guides.images import image_guide
 from .images.pixels import Pixels
 from .npz import read_images_or_arrays
 from .splitting import divide
@@ -38,6 +48,9 @@ class Digits(DataSource):
             preprocessing=Pixels().as_dict(),
         )
         return Splits(train=train, val=val, test=test, info=info)
+
+    def input_guide(self, request: GuideRequest) -> InputGuide | None:
+        return image_guide(request)
 
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
         return read_images_or_arrays(path, info)

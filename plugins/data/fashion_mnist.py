@@ -17,6 +17,8 @@ from runner.plugin_api import (
     Count,
     DataInfo,
     DataSource,
+    GuideRequest,
+    InputGuide,
     NewInputs,
     Positive,
     Splits,
@@ -25,6 +27,7 @@ from runner.plugin_api import (
 )
 
 from .arrays import Arrays
+from .guides.images import image_guide
 from .images.pixels import Pixels
 from .locations import existing
 from .npz import read_images_or_arrays
@@ -73,6 +76,9 @@ class FashionMNIST(DataSource):
             preprocessing=_PIXELS.as_dict(),
         )
         return Splits(train=train, val=val or None, test=test, info=info)
+
+    def input_guide(self, request: GuideRequest) -> InputGuide | None:
+        return image_guide(request)
 
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
         return read_images_or_arrays(path, info)

@@ -13,6 +13,8 @@ from runner.plugin_api import (
     Count,
     DataInfo,
     DataSource,
+    GuideRequest,
+    InputGuide,
     NewInputs,
     Positive,
     Range,
@@ -25,6 +27,7 @@ from runner.plugin_api import (
 from ..models.hf.architecture import refuse_other_modality
 from ..models.hub import from_pretrained
 from .folders import FolderSamples, find_samples
+from .guides.images import image_guide
 from .images.pictures import IMAGES, decode, inspect, pictures, read_pictures, with_channels
 from .images.pixels import Pixels
 from .tabular.labels import Classes
@@ -69,6 +72,9 @@ class ImageFolder(DataSource):
         )
         train, val, test = (pictures(files, targets, info) for files, targets in samples.splits())
         return Splits(train=train, val=val or None, test=test, info=info)
+
+    def input_guide(self, request: GuideRequest) -> InputGuide | None:
+        return image_guide(request)
 
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
         return read_pictures(path, info)

@@ -9,6 +9,8 @@ from runner.plugin_api import (
     Count,
     DataInfo,
     DataSource,
+    GuideRequest,
+    InputGuide,
     NewInputs,
     Positive,
     Splits,
@@ -17,6 +19,7 @@ from runner.plugin_api import (
 )
 
 from ..models.hf.architecture import refuse_other_modality
+from .guides.texts import text_guide
 from .locations import existing, split_files
 from .splitting import divide_unlabelled
 from .tokens import tokenize
@@ -60,6 +63,9 @@ class Lines(DataSource):
             preprocessing={"tokenizer": self.pretrained},
         )
         return Splits(train=train, val=val or None, test=test, info=info)
+
+    def input_guide(self, request: GuideRequest) -> InputGuide:
+        return text_guide(request)
 
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
         lines = self._read_lines(existing(path, "a text file", "predict.input"))

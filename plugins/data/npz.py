@@ -11,6 +11,8 @@ from runner.plugin_api import (
     Count,
     DataInfo,
     DataSource,
+    GuideRequest,
+    InputGuide,
     NewInputs,
     Positive,
     Splits,
@@ -20,6 +22,7 @@ from runner.plugin_api import (
 )
 
 from .arrays import Arrays, unlabelled
+from .guides.images import image_guide
 from .images.pixels import Pixels
 from .locations import existing
 from .numpy_files.targets import read_targets
@@ -67,6 +70,9 @@ class Npz(DataSource):
             sets["train"] = sets["train"].take(kept)
         info = attrs.evolve(info, target_scale=sets["train"].target_scale())
         return Splits(train=sets["train"], val=sets["val"] or None, test=sets["test"], info=info)
+
+    def input_guide(self, request: GuideRequest) -> InputGuide | None:
+        return image_guide(request)
 
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
         return read_images_or_arrays(path, info)

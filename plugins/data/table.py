@@ -4,8 +4,18 @@ from pathlib import Path
 
 import attrs
 
-from runner.plugin_api import Count, DataInfo, DataSource, NewInputs, Positive, Splits
+from runner.plugin_api import (
+    Count,
+    DataInfo,
+    DataSource,
+    GuideRequest,
+    InputGuide,
+    NewInputs,
+    Positive,
+    Splits,
+)
 
+from .guides.tables import table_guide
 from .tabular.options import TableOptions
 
 
@@ -20,6 +30,9 @@ class TableSource(TableOptions, DataSource):
         from .tabular.splits import load_splits
 
         return load_splits(self, pads_to_one_length=False)
+
+    def input_guide(self, request: GuideRequest) -> InputGuide:
+        return table_guide(request)
 
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
         from .tabular.new_rows import read_new_rows

@@ -13,6 +13,8 @@ from runner.plugin_api import (
     Count,
     DataInfo,
     DataSource,
+    GuideRequest,
+    InputGuide,
     NewInputs,
     Positive,
     Splits,
@@ -24,6 +26,7 @@ from runner.plugin_api import (
 from ..models.hf.architecture import refuse_other_modality
 from ..models.hub import from_pretrained, load_tokenizer
 from .arrays import Arrays, unlabelled
+from .guides.texts import running_text_guide
 from .locations import existing, split_files
 
 _HELD_OUT = 10  # one token in this many, for validation and for testing each
@@ -73,6 +76,9 @@ class Text(DataSource):
             preprocessing={"tokenizer": self.pretrained},
         )
         return Splits(train=train, val=val, test=test, info=info)
+
+    def input_guide(self, request: GuideRequest) -> InputGuide:
+        return running_text_guide(request)
 
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
         existing(path, "a text file", "predict.input")

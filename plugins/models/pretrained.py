@@ -1,18 +1,23 @@
 """Load a Hugging Face model's weights, and record which of them its files did not hold."""
 
 import copy
+import json
 import logging
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from runner.plugin_api import WeightsOrigin, set_weights_origin
+from runner.plugin_api import UserError, WeightsOrigin, require, set_weights_origin
 
-from .hub import from_pretrained
+from .hub import find_file, from_pretrained, silence_transformers
 
 log = logging.getLogger(__name__)
 
+# Among a run's kept files: where they came from, and its class names.
+SOURCE_FILE = "source.json"
+_LOADING_OPTIONS = ("config", "ignore_mismatched_sizes", "key_mapping")
 _MAX_LISTED_KEYS = 6
 
 
@@ -27,11 +32,14 @@ def load_pretrained(
     """Load a model in training mode, without a key-value cache.
 
     It gets a new head if `num_outputs` differs from its own. `options` go to `from_pretrained`.
+    Inside `torch.device("meta")` it is only built, and no weights are read.
     """
     if num_outputs is not None and num_outputs != saved_config.num_labels:
         config = copy.deepcopy(options.get("config", saved_config))
         config.num_labels = num_outputs
         options |= {"config": config, "ignore_mismatched_sizes": True}
+    if torch.get_default_device().type == "meta":
+        return _build_without_weights(class_name, name, dtype, {"config": saved_config, **options})
     loaded, loading_info = from_pretrained(
         class_name, name, "model.name", dtype=dtype, output_loading_info=True, **options
     )
@@ -51,6 +59,44 @@ def load_pretrained(
     )
     set_weights_origin(model, origin)
     return model
+
+
+def _build_without_weights(
+    class_name: str, name: str, dtype: torch.dtype, options: dict[str, Any]
+) -> nn.Module:
+    config = copy.deepcopy(options["config"])
+    config.get_text_config().use_cache = False
+    _name_classes(config, name)
+    # A config may name an implementation on the hub, whose code transformers would fetch and run.
+    arguments: dict[str, Any] = {"attn_implementation": None, "experts_implementation": None}
+    if config._attn_implementation == "eager":
+        arguments["attn_implementation"] = "eager"
+    arguments |= {key: value for key, value in options.items() if key not in _LOADING_OPTIONS}
+
+    model_class = getattr(require("transformers", "hf"), class_name)
+    with silence_transformers():
+        if class_name.startswith("Auto"):
+            model = model_class.from_config(
+                config, dtype=dtype, trust_remote_code=False, **arguments
+            )
+        else:
+            model = model_class._from_config(config, dtype=dtype, **arguments)
+    if model.can_generate() and find_file(name, "generation_config.json"):
+        model.generation_config = from_pretrained("GenerationConfig", name, "model.name")
+    return cast(nn.Module, model)
+
+
+def _name_classes(config: Any, name: str) -> None:
+    """Give a classifier the class names of the run that kept its files."""
+    if not Path(name, SOURCE_FILE).is_file():
+        return
+    try:
+        names = json.loads(Path(name, SOURCE_FILE).read_bytes())["class_names"] or []
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{Path(name, SOURCE_FILE)} is damaged. Copy it again.") from error
+    if len(names) == config.num_labels:
+        config.id2label = dict(enumerate(names))
+        config.label2id = {label: index for index, label in enumerate(names)}
 
 
 def _saved_dtypes(model: nn.Module, declared: object) -> dict[str, torch.dtype]:

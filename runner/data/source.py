@@ -1,10 +1,12 @@
 """The contract of a data source. It needs no Lightning, so bad data is refused early."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import attrs
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from runner.errors import UserError
@@ -55,6 +57,37 @@ class NewInputs:
     names: list[str]
 
 
+@attrs.frozen(kw_only=True, eq=False)
+class GuideRequest:
+    """What `DataSource.input_guide` is told.
+
+    Attributes:
+        example: a batch of the model's inputs, by the names that exported files use.
+        files: the folder in the run that has the tokenizer or processor of `data.pretrained`.
+    """
+
+    info: DataInfo
+    example: Mapping[str, Tensor]
+    files: Path | None = None
+
+
+@attrs.frozen(kw_only=True)
+class InputGuide:
+    """How to make the model's inputs without this package, for the README of a run.
+
+    Attributes:
+        summary: the preprocessing in plain text, which may hold users' text.
+        code: Python that runs in the run's folder. It sets `sample` to a stand-in for the user's
+            data, and turns it into `inputs`: a numpy array for each name of the example. It finds
+            `json`, `Path`, `np` and `info`, the content of model_info.json.
+        packages: what the code needs from pip.
+    """
+
+    summary: str
+    code: str | None = None
+    packages: tuple[str, ...] = ()
+
+
 class DataSource(ABC):
     """An attrs class whose fields are the keys of its `data` config, structured strictly.
 
@@ -72,3 +105,7 @@ class DataSource(ABC):
     def read_inputs(self, path: Path, info: DataInfo) -> NewInputs:
         """Read `predict.input`, preprocessed as `info` records. It must not need `load`."""
         raise UserError(f"predict.input: {type(self).__name__} can't read new inputs from {path}.")
+
+    def input_guide(self, request: GuideRequest) -> InputGuide | None:
+        """Say how a sample becomes the model's inputs. None if they are the sample itself."""
+        return None

@@ -73,12 +73,13 @@ class Runner:
         """Finish the training, compress, and return the model as reloaded from the packed file."""
         context = self._context
         with self._claimed():
+            from runner.pipeline.stages.keep import keep
             from runner.pipeline.stages.optimize import optimize
 
-            checkpoint = self._train()
-            return optimize(
-                context.run, checkpoint, context.recipe, context.search, context.fitter
-            )[0]
+            run = context.run
+            model, _ = optimize(run, self._train(), context.recipe, context.search, context.fitter)
+            keep(run, model, context.settings, context.workload)
+            return model
 
     def test(self) -> dict[str, float]:
         """Return the test metrics, with the one that judges the model also as "score"."""
@@ -99,9 +100,9 @@ class Runner:
         context = self._context
         output = output_path(context.settings, context.run.path)
         with self._using_model():
-            model = self._model_in_use().model
+            model, workload = context.saved_models.for_prediction(context.settings, self._resume())
             new_inputs = context.settings.predict.input
-            return predict(model, new_inputs, output, context.workload, context.trainers)
+            return predict(model, new_inputs, output, workload, context.trainers)
 
     def export(self) -> Path:
         """Write the deployment file, check it against the torch model, and return its path."""
@@ -138,12 +139,13 @@ class Runner:
         return train(self._context.run, self._context.fitter)[0]
 
     def _model_in_use(self) -> ModelInUse:
-        settings = self._context.settings
-        resume = settings.resume
+        return self._context.saved_models.in_use(self._context.settings, self._resume())
+
+    def _resume(self) -> ResumeSettings:
         if self._has_trained:
             # The options have said where the training starts, not which weights come out of it.
-            resume = ResumeSettings()
-        return self._context.saved_models.in_use(settings, resume)
+            return ResumeSettings()
+        return self._context.settings.resume
 
     def _identity(self, settings: Settings) -> fp.Identity:
         return fp.identity(settings, self._snapshot)

@@ -7,9 +7,11 @@ from torch import nn
 
 from runner.compression.format import file as packed_file
 from runner.compression.runtime.modes import RuntimeMode, change_mode
-from runner.config.settings import ResumeSettings, Settings
+from runner.config.settings import ResumeSettings, Settings, in_directory
 from runner.data.source import DataInfo
 from runner.parsing.schema import structure
+from runner.pipeline.kept_files import with_kept_data
+from runner.pipeline.rebuilding import rebuild
 from runner.runs.checkpoints import files, start
 from runner.runs.directory import RunDirectory
 from runner.workload.run_data import RunData
@@ -53,14 +55,40 @@ class SavedModels:
             checkpoint = start.for_evaluation(self._run, settings, settings.resume).checkpoint
         return self._workload.models.load(checkpoint)
 
+    def for_prediction(
+        self, settings: Settings, resume: ResumeSettings
+    ) -> tuple[nn.Module, Workload]:
+        """Load the model in use, and a workload that takes the run's kept files for the hub's."""
+        run = self._run
+        has_kept_files = run.model_files.is_dir() or run.data_files.is_dir()
+        if not (has_kept_files and self._uses_packed(resume)):
+            return self.in_use(settings, resume).model, self._workload
+
+        settings, info = with_kept_data(run, in_directory(settings, run.path), self._stored_info())
+        workload = Workload.of(settings)
+        workload.data.stored_info = info
+        if not run.model_files.is_dir():
+            return SavedModels(run, workload).packed(), workload
+        with change_mode(RuntimeMode.DEFAULT):
+            model = rebuild(run, settings.model)
+        workload.layout.learn_forward(model)
+        return model, workload
+
+    def _uses_packed(self, resume: ResumeSettings) -> bool:
+        state = self._run.state()
+        return bool(state and state.packed and self._run.packed.exists() and not resume.is_set)
+
+    def _stored_info(self) -> DataInfo | None:
+        info = packed_file.read_metadata(self._run.packed).get("data")
+        if info is None:
+            return None
+        return structure(info, DataInfo, f"{self._run.packed}: data")
+
     def in_use(self, settings: Settings, resume: ResumeSettings) -> ModelInUse:
         """Load the packed model; or, without one or with `resume` options, a checkpoint."""
         run = self._run
-        state = run.state()
-        if state and state.packed and run.packed.exists() and not resume.is_set:
-            info = packed_file.read_metadata(run.packed).get("data")
-            if info is not None:
-                self._workload.data.stored_info = structure(info, DataInfo, f"{run.packed}: data")
+        if self._uses_packed(resume):
+            self._workload.data.stored_info = self._stored_info()
             return ModelInUse(self.packed(), run.packed)
 
         checkpoint = start.for_evaluation(run, settings, resume).checkpoint

@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from runner.config.settings import Node, Settings, check, resolved
 from runner.console import FILE_ONLY, print_message
 from runner.errors import UserError
+from runner.pipeline.built_in import is_built_in_data, is_built_in_model
 from runner.report import run_table
 from runner.runs import digests, finished, json_files, result_file
 from runner.runs import fingerprint as fp
@@ -151,10 +152,8 @@ def _use_model(config: DictConfig, settings: Settings, run: RunDirectory) -> Non
         raise UserError(f"task=export writes into {run.path}, which is read-only. Use a copy.")
     if run.is_read_only() and task == "predict" and not settings.predict.output:
         raise UserError(f"{run.path} is read-only. Name another place with predict.output=FILE.")
-    changes = finished.changed_inputs(settings, run)
-    changes += finished.changed_named_files(settings, run, digests.snapshot())
-    if changes:
-        log.warning("This run's model was made from other inputs: %s.", summary(changes))
+    if not _needs_only_the_folder(settings):
+        _warn_of_changed_inputs(settings, run)
 
     from runner.pipeline.job import Runner
 
@@ -171,6 +170,19 @@ def _use_model(config: DictConfig, settings: Settings, run: RunDirectory) -> Non
         report = job.benchmark()
         run_table.show_benchmark(report)
         _write_output(run, "benchmark.json", report)
+
+
+def _needs_only_the_folder(settings: Settings) -> bool:
+    predicts_new_inputs = settings.task == "predict" and bool(settings.predict.input)
+    is_built_in = is_built_in_model(settings.model) and is_built_in_data(settings.data)
+    return predicts_new_inputs and is_built_in
+
+
+def _warn_of_changed_inputs(settings: Settings, run: RunDirectory) -> None:
+    changes = finished.changed_inputs(settings, run)
+    changes += finished.changed_named_files(settings, run, digests.snapshot())
+    if changes:
+        log.warning("This run's model was made from other inputs: %s.", summary(changes))
 
 
 def _write_output(run: RunDirectory, name: str, content: dict[str, Any]) -> None:

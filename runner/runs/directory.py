@@ -26,6 +26,8 @@ from runner.system.atomic import PARTIAL, remove, write_text
 
 log = logging.getLogger(__name__)
 FORMAT = 1
+# The first line of a README.md that a run has written.
+README_MARK = "<!-- Written by Shrink Runner, which replaces it while this line is here. -->"
 _held: set[tuple[int, int, Path]] = set()
 
 
@@ -129,6 +131,10 @@ class RunDirectory:
         self.finetune = path / "finetune"
         self.metrics = path / "metrics.csv"
         self.packed = path / "model.safetensors"
+        self.model_info = path / "model_info.json"
+        self.model_files = path / "model_files"
+        self.data_files = path / "data_files"
+        self.readme = path / "README.md"
         self.search = path / "optimization"
         self.result = path / "result.json"
         self.inputs = path / "inputs.json"
@@ -138,6 +144,10 @@ class RunDirectory:
     def journal(self, part: str) -> Path:
         """Return the file that lists what was read since `inputs` was written."""
         return self.path / f".journal.{part}"
+
+    def has_own_readme(self) -> bool:
+        """Whether a run wrote README.md. A folder that the user chose may have one of theirs."""
+        return self.readme.is_file() and self.readme.read_bytes().startswith(README_MARK.encode())
 
     def is_read_only(self) -> bool:
         return self.path.is_dir() and not os.access(self.path, os.W_OK)
@@ -287,15 +297,20 @@ class RunDirectory:
     def products(self) -> list[Path]:
         """List all that was made from the trained float model. The result comes first."""
         answers = ("eval.json", "benchmark.json", "predictions.csv")
-        return [*self._made_by_stages(), *(self.path / name for name in answers)]
+        readme = [self.readme] if self.has_own_readme() else []
+        return [*self._made_by_stages(), *readme, *(self.path / name for name in answers)]
 
     def _made_by_stages(self) -> list[Path]:
         state = self.state(strict=False)
         exported = [self.path / name for name in state.exported] if state else []
-        return [self.result, *self.path.glob("model.*"), *exported, self.finetune, self.search]
+        models = [*self.path.glob("model.*"), *exported]
+        return [self.result, *models, *self._kept_for_loading(), self.finetune, self.search]
+
+    def _kept_for_loading(self) -> list[Path]:
+        return [self.model_info, self.model_files, self.data_files]
 
     def _made_by_optimize(self) -> list[Path]:
-        return [self.packed, self.finetune, self.search]
+        return [self.packed, *self._kept_for_loading(), self.finetune, self.search]
 
     def reserve_for_export(self, name: str) -> None:
         """Count a file or folder among the products. One that is not the run's is archived."""

@@ -30,7 +30,7 @@ class DecoderInputs:
     difference does not make all later tokens differ.
 
     Attributes:
-        load_model: gives a float model that nothing else has a hold of. It is called at first use.
+        load_model: gives the model that generates. It is called at first use.
     """
 
     load_model: Callable[[], nn.Module]
@@ -63,7 +63,9 @@ class DecoderInputs:
     def _model(self) -> Any:
         # This may happen in the middle of a step, whose random numbers must stay the same.
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-            return self.load_model().eval()
+            model = self.load_model()
+        model.eval()
+        return model
 
     def _by_name(self, inputs: Inputs) -> dict[str, Tensor]:
         if isinstance(inputs, Mapping):

@@ -1,6 +1,7 @@
 """Build `model=hf`: load the model, adapt its outputs, and tell the runner what it is for."""
 
 import inspect
+import weakref
 from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 from typing import Any, Literal, cast
@@ -53,7 +54,7 @@ def load(
         hooks.return_answers_only(model)
     if torch_dtype != torch.float32:
         hooks.take_any_float(model)
-    set_model_task(model, _task(source, architecture, model.config, wanted_outputs))
+    set_model_task(model, _task(source, architecture, model, wanted_outputs))
     return cast(nn.Module, model)
 
 
@@ -122,15 +123,15 @@ def _add_pooling(
         embedding.pool_tokens(model, embedding.EmbeddingHead(("mean",)))
 
 
-def _task(name: str, architecture: Architecture, config: Any, wanted_outputs: int) -> ModelTask:
-    """Describe the task. `config` is the loaded model's, whose head may be new."""
+def _task(name: str, architecture: Architecture, model: Any, wanted_outputs: int) -> ModelTask:
+    config = model.config  # Unlike the architecture's, it has the size of a new head.
     tokenizer = cache(partial(load_tokenizer, name))
     if architecture.class_name.endswith("ForCTC"):
         return ModelTask(kind="tokens", answers=partial(tagging.transcripts, tokenizer))
     if architecture.kind == "generation" and config.is_encoder_decoder:
         return ModelTask(
             kind="generation",
-            complete_inputs=_decoder_inputs(name, config.dtype),
+            complete_inputs=_decoder_inputs(name, model),
             answers=partial(generation.decoded_answers, tokenizer),
         )
     if architecture.kind == "generation":
@@ -156,7 +157,15 @@ def _task(name: str, architecture: Architecture, config: Any, wanted_outputs: in
     return task
 
 
+def _decoder_inputs(name: str, model: Any) -> generation.DecoderInputs:
+    """A model that is built without weights has no float model at hand, and follows itself."""
+    if model.device.type == "meta":
+        itself = weakref.proxy(model)
+        return generation.DecoderInputs(lambda: itself)
+    return _float_decoder_inputs(name, model.config.dtype)
+
+
 @lru_cache(maxsize=1)
-def _decoder_inputs(name: str, dtype: torch.dtype) -> generation.DecoderInputs:
+def _float_decoder_inputs(name: str, dtype: torch.dtype) -> generation.DecoderInputs:
     """Share one float model, and what it has generated, among all the models of a run."""
     return generation.DecoderInputs(lambda: _load_weights(name, find_architecture(name), dtype))

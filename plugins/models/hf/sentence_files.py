@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -39,11 +40,28 @@ def text_settings(name: str) -> dict[str, Any]:
         return dict(_read_json(name, file))
 
 
-def read_head(name: str) -> EmbeddingHead:
-    """Build the pooling, dense and normalize steps that `modules.json` lists, with weights."""
+def sentence_files(name: str) -> list[str]:
+    """List the files, but for weights, in which the model may describe its steps."""
+    files = ["modules.json", "sentence_bert_config.json"]
+    if has_sentence_files(name):
+        files += [f"{folder}/config.json" for _, folder in _read_steps(name) if folder]
+    return files
+
+
+def _read_steps(name: str) -> list[tuple[str, str]]:
+    """Return the kind and the folder of each step."""
     with _reading(name, "modules.json"):
         listed = _read_json(name, "modules.json")
         steps = [(step["type"].rpartition(".")[2], step["path"]) for step in listed]
+        for _, folder in steps:
+            if PurePath(folder).anchor or ".." in PurePath(folder).parts:
+                raise ValueError(f"{folder} is outside the model's folder")
+    return steps
+
+
+def read_head(name: str) -> EmbeddingHead:
+    """Build the pooling, dense and normalize steps that `modules.json` lists, with weights."""
+    steps = _read_steps(name)
     kinds = [kind for kind, _ in steps]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize"}:
         raise UserError(
@@ -82,8 +100,9 @@ def _read_dense(name: str, folder: str) -> nn.Sequential:
             raise ValueError(f"{activation} is not among {', '.join(_ACTIVATIONS)}")
         has_bias = settings.get("bias", True)
         linear = nn.Linear(settings["in_features"], settings["out_features"], has_bias)
-        weights = _read_weights(name, folder)
-        linear.load_state_dict({key.removeprefix("linear."): weights[key] for key in weights})
+        if not linear.weight.is_meta:
+            weights = _read_weights(name, folder)
+            linear.load_state_dict({key.removeprefix("linear."): weights[key] for key in weights})
         return nn.Sequential(linear, getattr(nn, activation)())
 
 
