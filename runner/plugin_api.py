@@ -47,7 +47,7 @@ from runner.console import FILE_ONLY
 from runner.console.progress import track
 from runner.data.source import DataInfo, DataSource, GuideRequest, InputGuide, NewInputs, Splits
 from runner.errors import UserError, refuse, require, require_extra, suggest
-from runner.exporting.check import CheckedBatch, check_outputs, output_error
+from runner.exporting.check import CheckedBatch, WrongOutputsError, check_outputs, output_error
 from runner.exporting.contract import Exporter, ExportReport, Session, Signature
 from runner.exporting.names import input_names, output_names
 from runner.exporting.prepared import PreparedModel, as_float32, prepare_export
@@ -97,6 +97,7 @@ __all__ = [  # noqa: RUF022
     "Session",
     "Signature",
     "as_float32",
+    "WrongOutputsError",
     "check_outputs",
     "compressed_weights",
     "detach",

@@ -19,10 +19,10 @@ class Recurrent(nn.Module):
 
 
 class Cell(nn.Module):
-    def __init__(self, kind="GRUCell"):
+    def __init__(self, kind="GRUCell", hidden=32):
         super().__init__()
-        self.rnn = getattr(nn, kind)(8, 32)
-        self.head = nn.Linear(32, 10)
+        self.rnn = getattr(nn, kind)(8, hidden)
+        self.head = nn.Linear(hidden, 10)
 
     def forward(self, images):
         state = None

@@ -18,6 +18,7 @@ from runner.plugin_api import (
     Session,
     Signature,
     UserError,
+    WrongOutputsError,
     atomic_path,
     input_names,
     prepare_export,
@@ -28,14 +29,12 @@ from .axes import AxisSizes, fixed_axes, fixed_axes_notes, takes
 from .graph import finalize, serialize
 from .layers import ExportedWeight, GraphLayer
 from .projections import replace_projections
-from .recurrent import INTEGER_LSTM
 from .report import build_report
 from .rewrite import rewrite
 from .trace import bind_weights, trace, trace_key
 
 # A protocol buffer holds 2 GiB, and the calibration graph holds the weights as float32.
 _MAX_PARAMETERS = 500_000_000
-_ROUNDING_KERNELS = {"MatMulNBits", INTEGER_LSTM}
 Rewrite = Callable[
     [ir.Model, Sequence[ExportedWeight], Iterable[Inputs]], tuple[list[GraphLayer], list[str]]
 ]
@@ -94,16 +93,14 @@ class OnnxExporter(Exporter):
         _check_size(model)
         prepared = prepare_export(model, example, signature)
         graph = self.build(prepared, calibration)
-
-        # The file takes its name only if it agrees with the model.
-        with atomic_path(path) as draft:
-            draft.write_bytes(serialize(graph.model))
-            session, operators = runtime.load_and_list_operators(draft)
-            runtime_rounds = any(_ROUNDING_KERNELS.intersection(op) for op in operators.values())
-            error = prepared.check(
-                _Session(session), runtime_rounds=runtime_rounds, takes=graph.takes
-            )
-        return build_report(graph.weights, graph.layers, operators, graph.notes, error)
+        try:
+            return _write(graph, prepared, path)
+        except WrongOutputsError:
+            if not any(layer.rounds_input for layer in graph.layers):
+                raise
+        # Rounding in recurrent layers was the exporter's own choice, so it tries without.
+        graph = self.build(prepared, calibration, partial(rewrite, round_recurrent=False))
+        return _write(graph, prepared, path)
 
     def build(
         self, prepared: PreparedModel, calibration: Iterable[Inputs], rewrite: Rewrite = rewrite
@@ -154,6 +151,17 @@ class OnnxExporter(Exporter):
         for value, name in zip(onnx_model.graph.inputs, input_names(model, example), strict=True):
             value.name = name
         return onnx_model, initializers
+
+
+def _write(graph: OnnxGraph, prepared: PreparedModel, path: Path) -> ExportReport:
+    """Write the file. It takes its name only if it agrees with the model."""
+    with atomic_path(path) as draft:
+        draft.write_bytes(serialize(graph.model))
+        session, operators = runtime.load_and_list_operators(draft)
+        runtime_rounds = any("MatMulNBits" in names for names in operators.values())
+        runtime_rounds |= any(layer.rounds_input for layer in graph.layers)
+        error = prepared.check(_Session(session), runtime_rounds=runtime_rounds, takes=graph.takes)
+    return build_report(graph.weights, graph.layers, operators, graph.notes, error)
 
 
 def _check_size(model: nn.Module) -> None:

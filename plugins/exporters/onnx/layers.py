@@ -39,6 +39,8 @@ class GraphLayer:
     Attributes:
         rows_are_outputs: whether the weight's rows are this node's output channels.
         repeated: whether other nodes multiply by the same weight.
+        rounds_input: whether the file rounds the input where the torch model does not.
+        float_reason: why a recurrent layer stays float.
     """
 
     module: str
@@ -47,6 +49,8 @@ class GraphLayer:
     input: PackedInput | None
     rows_are_outputs: bool
     repeated: bool
+    rounds_input: bool = False
+    float_reason: str | None = None
 
 
 class _Use(NamedTuple):

@@ -1,5 +1,6 @@
-"""Run LSTM layers on onnxruntime's integer kernel, which rounds inputs and states on each call."""
+"""Run recurrent layers on integer kernels, which round inputs and states on each call."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
@@ -11,7 +12,8 @@ from runner.plugin_api import Inputs
 from .calibration import Observer, observe
 from .graph import Array, Builder, int64, operand, optional_operand, sort_and_prune
 from .layers import ExportedWeight, GraphLayer
-from .lowering import IntegerWeight
+from .lowering import IntegerWeight, add_bias
+from .stepwise import IntegerMatrix, add_integer_gru
 from .storage import StoredWeight
 
 INTEGER_LSTM = "DynamicQuantizeLSTM"
@@ -28,7 +30,10 @@ _REARRANGING = ("Slice", "Split", "Concat", "Unsqueeze", "Reshape")
 # The relative error of a layer's outputs at which it stays float.
 _MAX_ERROR = 0.03
 # Below this hidden size, rounding the state takes longer than the integer product saves.
-_MIN_HIDDEN_SIZE = 64
+_MIN_HIDDEN_SIZE = {"LSTM": 64, "GRU": 384}
+# The same for the number of values in a weight that each step of a cell multiplies by.
+_MIN_CELL_WEIGHT = 2**18
+_CELL_WEIGHT = re.compile(r"weight_(ih|hh)(_l\d+(_reverse)?)?$")
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -37,12 +42,10 @@ class RecurrentLayer(GraphLayer):
 
     Attributes:
         input_weights, hidden_weights: one for each direction.
-        float_reason: why `lower_recurrent` left the node float.
     """
 
     input_weights: list[StoredWeight]
     hidden_weights: list[StoredWeight]
-    float_reason: str | None = None
 
 
 def find_recurrent_layers(
@@ -88,36 +91,87 @@ def lower_recurrent(
 ) -> RecurrentLayer:
     """Replace the node with an integer one if that fits its weights, and holds on `batches`."""
     reason = _unsupported_reason(layer)
-    if reason is None:
+    if reason is not None:
+        return attrs.evolve(layer, float_reason=reason)
+
+    results: Sequence[ir.Value]
+    if layer.node.op_type == "LSTM":
         model.opset_imports[_DOMAIN] = 1
-        integer_node = _add_integer_lstm(build, layer)
-        error = _relative_error(model, build, layer.node, integer_node, batches)
-        if error <= _MAX_ERROR:
-            for old, new in zip(layer.node.outputs, integer_node.outputs, strict=False):
-                build.replace(old, new)
-        else:
-            reason = f"rounding its inputs to 8 bits would change its outputs by {error:.0%}"
-        sort_and_prune(model)
-        if not any(node.domain == _DOMAIN for node in model.graph):
-            del model.opset_imports[_DOMAIN]
-    return attrs.evolve(layer, float_reason=reason)
+        results = _add_integer_lstm(build, layer).outputs
+    else:
+        weights = [
+            (_integer_weight(layer, for_input), _integer_weight(layer, for_state))
+            for for_input, for_state in zip(layer.input_weights, layer.hidden_weights, strict=True)
+        ]
+        results = add_integer_gru(build, layer.node, weights)
+    # Pruning drops the name of an output that nothing reads, and then it is not computed.
+    pairs = zip(layer.node.outputs, results, strict=False)
+    replacements = {old: new for old, new in pairs if old.name}
+    reason = _replace_if_close(model, build, replacements, list(replacements)[:1], batches)
+    if not any(node.domain == _DOMAIN for node in model.graph):
+        model.opset_imports.pop(_DOMAIN, None)
+    return attrs.evolve(layer, float_reason=reason, rounds_input=reason is None)
+
+
+def _is_cell_step(layer: GraphLayer) -> bool:
+    """Tell whether the node is one of many steps that multiply by a large weight of a cell."""
+    weight = layer.weight
+    is_step = layer.repeated and layer.rows_are_outputs and layer.input is None
+    is_large = weight.rows * weight.columns >= _MIN_CELL_WEIGHT
+    return is_step and is_large and _CELL_WEIGHT.search(weight.name) is not None
+
+
+def lower_cell_steps(
+    model: ir.Model, build: Builder, layers: Sequence[GraphLayer], batches: Sequence[Inputs]
+) -> list[GraphLayer]:
+    """Make each weight's steps integer, on the terms of `lower_recurrent`. Return all `layers`."""
+    steps: dict[StoredWeight, list[int]] = {}
+    for index, layer in enumerate(layers):
+        if _is_cell_step(layer):
+            steps.setdefault(layer.weight, []).append(index)
+
+    result = list(layers)
+    for weight, indices in steps.items():
+        reason = _weight_unsupported_reason(layers[indices[0]], weight)
+        if reason is None:
+            matrix = IntegerMatrix(build, IntegerWeight(layers[indices[0]]))
+            replacements = {}
+            for index in indices:
+                build.layer_index = index
+                node = layers[index].node
+                product = matrix.multiply(build, operand(node))
+                replacements[node.outputs[0]] = add_bias(build, product, node, "Sum")
+            build.layer_index = None
+            reason = _replace_if_close(model, build, replacements, list(replacements), batches)
+        for index in indices:
+            result[index] = attrs.evolve(
+                layers[index], float_reason=reason, rounds_input=reason is None
+            )
+    return result
 
 
 def _unsupported_reason(layer: RecurrentLayer) -> str | None:
-    if layer.node.op_type == "GRU":
-        return "onnxruntime has no integer GRU"
+    kind = layer.node.op_type
     directions = 1 + (layer.node.attributes.get_string("direction") == "bidirectional")
     if len(layer.input_weights) != directions or len(layer.hidden_weights) != directions:
-        return "onnxruntime's integer LSTM takes no projection and no shared weights"
+        return f"the integer {kind} takes no projection and no shared weights"
     for weight in (*layer.input_weights, *layer.hidden_weights):
-        if not weight.is_affine:
-            return "onnxruntime has no kernel for palettes or for sparse floats"
-        if weight.grouped:
-            return "integer kernels take one scale per channel, not per group"
-        if _integer_weight(layer, weight).zero_point.any():
-            return "onnxruntime's integer LSTM needs symmetric weights"
-    if layer.weight.rows < 4 * _MIN_HIDDEN_SIZE:
-        return f"the integer LSTM is slower than float below a hidden size of {_MIN_HIDDEN_SIZE}"
+        reason = _weight_unsupported_reason(layer, weight)
+        if reason is not None:
+            return reason
+    least = _MIN_HIDDEN_SIZE[kind]
+    if layer.hidden_weights[0].columns < least:
+        return f"the integer {kind} is slower than float below a hidden size of {least}"
+    return None
+
+
+def _weight_unsupported_reason(layer: GraphLayer, weight: StoredWeight) -> str | None:
+    if not weight.is_affine:
+        return "onnxruntime has no kernel for palettes or for sparse floats"
+    if weight.grouped:
+        return "integer kernels take one scale per channel, not per group"
+    if _integer_weight(layer, weight).zero_point.any():
+        return "integer recurrent layers need symmetric weights"
     return None
 
 
@@ -175,19 +229,29 @@ class _SquareSum:
         self.total += float(np.square(x, dtype=np.float64).sum())
 
 
-def _relative_error(
-    model: ir.Model, build: Builder, exact: ir.Node, rounded: ir.Node, batches: Sequence[Inputs]
-) -> float:
-    """Run both nodes on the same inputs, and return the relative L2 distance of their outputs."""
-    # Pruning drops the name of an output that nothing reads, and then it is not computed.
-    index = next(index for index, value in enumerate(exact.outputs) if value.name)
-    difference = build.op("Sub", rounded.outputs[index], exact.outputs[index])
-    model.graph.sort()
+def _replace_if_close(
+    model: ir.Model,
+    build: Builder,
+    replacements: Mapping[ir.Value, ir.Value],
+    judged: Sequence[ir.Value],
+    batches: Sequence[Inputs],
+) -> str | None:
+    """Put integer results in place of float ones, or say how far those in `judged` would move."""
     signal = _SquareSum()
     noise = _SquareSum()
-    observers: dict[ir.Value, list[Observer]] = {
-        exact.outputs[index]: [signal],
-        difference: [noise],
-    }
+    observers: dict[ir.Value, list[Observer]] = {}
+    for exact in judged:
+        observers[exact] = [signal]
+        observers[build.op("Sub", replacements[exact], exact)] = [noise]
+    model.graph.sort()
     observe(model, observers, batches)
-    return float(np.sqrt(noise.total / max(signal.total, 1e-30)))
+
+    error = np.sqrt(noise.total / max(signal.total, 1e-30))
+    reason = None
+    if error <= _MAX_ERROR:
+        for old, new in replacements.items():
+            build.replace(old, new)
+    else:
+        reason = f"rounding its inputs would change its outputs by {error:.0%}"
+    sort_and_prune(model)
+    return reason

@@ -7,7 +7,7 @@ from runner.plugin_api import ExportReport
 from .float_lowering import blockwise_unsupported_reason
 from .layers import ExportedWeight, GraphLayer
 from .lowering import integer_unsupported_reason
-from .recurrent import INTEGER_LSTM, INTEGER_LSTM_NOTE, RecurrentLayer
+from .recurrent import INTEGER_LSTM, INTEGER_LSTM_NOTE
 
 _PACKED_KERNELS = {
     "QLinearConv",
@@ -40,7 +40,7 @@ def build_report(
         if kernel is None:
             kernel = layer.node.op_type
             unfused.setdefault(layer.module, _unfused_reason(layer))
-        if isinstance(layer, RecurrentLayer) and layer.float_reason:
+        if layer.float_reason:
             unfused[layer.module] = layer.float_reason
         module_kernels = kernels.setdefault(layer.module, [])
         if kernel not in module_kernels:
@@ -58,6 +58,8 @@ def build_report(
         notes = [*notes, "MatMulNBits rounds its inputs to 8 bits, in blocks."]
     if any(INTEGER_LSTM in names for names in kernels.values()):
         notes = [*notes, INTEGER_LSTM_NOTE]
+    if any(layer.rounds_input and layer.node.op_type != "LSTM" for layer in layers):
+        notes = [*notes, "Recurrent layers round each input and state to 7 bits."]
     return ExportReport(
         kernels={module: "+".join(names) for module, names in kernels.items()},
         unfused=unfused,

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 
+import attrs
 import onnx_ir as ir
 
 from runner.plugin_api import Inputs
@@ -22,15 +23,20 @@ from .lowering import (
     lower_per_token,
     lower_static,
 )
-from .recurrent import find_recurrent_layers, lower_recurrent
+from .recurrent import find_recurrent_layers, lower_cell_steps, lower_recurrent
 
 _MAX_LISTED_MODULES = 3
-# An integer LSTM is compared with the float one on the example, and on the first real batch.
+# An integer recurrent layer is compared with the float one on the example and one real batch.
 _TRIAL_BATCHES = 2
+_RUINED = "with its inputs rounded, the file failed its check"
 
 
 def rewrite(
-    model: ir.Model, weights: Sequence[ExportedWeight], batches: Iterable[Inputs]
+    model: ir.Model,
+    weights: Sequence[ExportedWeight],
+    batches: Iterable[Inputs],
+    *,
+    round_recurrent: bool = True,
 ) -> tuple[list[GraphLayer], list[str]]:
     """Change `model` in place, and return its layers and notes for the user.
 
@@ -62,11 +68,14 @@ def rewrite(
             build.replace(initializer, stored.floats())
     sort_and_prune(model)
 
-    # 3. Make LSTMs integer, where that changes their outputs little.
-    if recurrent_layers:
+    # 3. Make recurrent layers integer, where that changes their outputs little.
+    if not round_recurrent:
+        layers += [attrs.evolve(layer, float_reason=_RUINED) for layer in recurrent_layers]
+    elif recurrent_layers or any(layer.repeated for layer in layers):
         remaining = iter(batches)
         trial = list(islice(remaining, _TRIAL_BATCHES))
         batches = chain(trial, remaining)
+        layers = lower_cell_steps(model, build, layers, trial)
         for recurrent in recurrent_layers:
             build.layer_index = len(layers)
             layers.append(lower_recurrent(model, build, recurrent, trial))

@@ -88,7 +88,7 @@ class WithState(Recurrent):
     [
         (lambda: WithState("LSTM", 8, num_layers=2, bidirectional=True, proj_size=5), "projection"),
         (lambda: Recurrent("LSTM", 16, bias=False), "slower than float"),
-        (lambda: Recurrent("GRU", 16, bidirectional=True), "no integer GRU"),
+        (lambda: Recurrent("GRU", 16, bidirectional=True), "slower than float"),
         (lambda: Recurrent("RNN", 16), "share a weight"),
         (lambda: Cell("LSTMCell"), "share a weight"),
     ],
@@ -98,6 +98,42 @@ def test_a_layer_without_an_integer_kernel_says_so(build, reason, path):
     report, error = exported(build(), recipe, path)
     assert reason in report.unfused["rnn"]
     assert error < 0.01
+
+
+class GruWithState(Recurrent):
+    def forward(self, images):
+        state = images.flatten(1).repeat(1, 6).tanh().expand(2, -1, -1).contiguous()
+        steps, last = self.rnn(images[:, 0], state)
+        return torch.cat([steps[:, 2], *last], dim=1)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: GruWithState("GRU", 384, bidirectional=True),
+        lambda: Recurrent("GRU", 384, bias=False),
+        lambda: Cell("LSTMCell", 256),
+    ],
+)
+def test_large_grus_and_cells_multiply_integers_whatever_the_batch(build, path):
+    recipe = {"module_name_configs": {"rnn": {"quantize": {"bits": 8}}}}
+    report, error = exported(build(), recipe, path)
+    assert "MatMulInteger" in report.kernels["rnn"] and 0 < error < 0.02
+    assert "com.microsoft" not in domains(path)
+    session = EXPORTER.open(path, 1)
+    torch.testing.assert_close(session(IMAGES[:1])[0], session(IMAGES)[0][:1], atol=1e-3, rtol=0)
+
+
+def test_a_file_that_rounding_would_ruin_keeps_its_recurrent_layer_float(path):
+    class Difference(Recurrent):
+        def forward(self, images):
+            steps, _ = self.rnn(images[:, 0])
+            moved, _ = self.rnn(images[:, 0] + 0.01)
+            return steps - moved
+
+    recipe = {"module_name_configs": {"rnn": {"quantize": {"bits": 8}}}}
+    report, error = exported(Difference("LSTM", 64), recipe, path)
+    assert "failed its check" in report.unfused["rnn"] and error < 0.01
 
 
 def test_a_cell_that_is_called_once_gets_integer_kernels(path):
