@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from runner.compression.attached.shadow import stacks_of
 from runner.exporting.contract import Exporter
@@ -106,8 +106,15 @@ def _lost_zeros(float_model: nn.Module, packed_model: nn.Module) -> Iterator[tup
             with torch.no_grad():
                 were_zero = getattr(float_model.get_submodule(name), parameter) == 0
                 sparsity = float(were_zero.sum() / were_zero.numel())
-                if sparsity >= _PRUNED_FROM and getattr(module, parameter)[were_zero].any():
+                if sparsity >= _PRUNED_FROM and _fills_zeros(getattr(module, parameter), were_zero):
                     yield name, sparsity
+
+
+def _fills_zeros(weight: Tensor, were_zero: Tensor) -> bool:
+    if weight.shape == were_zero.shape:
+        return bool(weight[were_zero].any())
+    # A slimmed weight has other places, and may have lost the very channels that were zero.
+    return bool((weight == 0).float().mean() < were_zero.float().mean() / 2)
 
 
 def _is_beyond_noise(file: FileFigures, result: Result) -> bool:

@@ -124,6 +124,7 @@ def show_plan(modules: Iterable[Any], predicted: int, float_bytes: int) -> None:
     """Print what the recipe would do to each module, and the predicted size of the file."""
     headings = ["Module", "Type", "Rule", "Method", "Why", "Bits", "Sparsity", "Bytes"]
     rows = []
+    widths = []
     for module in modules:
         name = module.name or "(the model)"
         method = "+".join(module.methods) or "float"
@@ -132,6 +133,10 @@ def show_plan(modules: Iterable[Any], predicted: int, float_bytes: int) -> None:
         rows.append(
             [name, module.type, module.rule, method, why, module.bits, sparsity, module.bytes]
         )
+        widths.append(" > ".join(map(str, getattr(module, "widths", None) or ())))
+    if any(widths):
+        headings.append("Width")
+        rows = [[*row, width] for row, width in zip(rows, widths, strict=True)]
     print_table(headings, rows, text_columns=5)
     print_message(
         f"Predicted file: {filesize.decimal(predicted)}, {float_bytes / predicted:.2f} times "

@@ -125,6 +125,7 @@ class ModuleFigures:
         skipped: why it is float.
         note: what of its rule was not done.
         choice: the form that tuning chose for it.
+        widths: its output channels before and after slimming.
         kernel, no_kernel: what runs it on the backend of `Result.optimized`, or why nothing does.
     """
 
@@ -140,6 +141,7 @@ class ModuleFigures:
     note: str | None = None
     no_kernel: str | None = None
     choice: str | None = None
+    widths: tuple[int, ...] | None = None
 
 
 @frozen(kw_only=True)

@@ -217,7 +217,8 @@ def _module(row: ModuleReport, backend: Backend) -> ModuleFigures:
     figures = ModuleFigures(**attrs.asdict(row))
     if row.name in backend.kernels and row.name not in backend.reasons:
         return attrs.evolve(figures, kernel=backend.kernels[row.name])
-    if not row.methods:
+    is_plain_float = row.bits >= 16 and not row.sparsity and row.name not in backend.reasons
+    if not row.methods or is_plain_float:
         return figures
     reason = backend.reasons.get(row.name, "torch computes with the dequantized weight")
     return attrs.evolve(figures, no_kernel=reason)
