@@ -5,7 +5,17 @@ Our own plugins keep to it too. `__all__` groups the names by the kind of plugin
 
 from runner.compression.attached.weights import compressed_weights
 from runner.compression.lifecycle import detach
-from runner.compression.methods import CalibrationStats, Codec, Need, Pruner, State
+from runner.compression.methods import (
+    CalibrationStats,
+    Codec,
+    GroupSize,
+    Need,
+    Pruner,
+    Ranking,
+    Reader,
+    Slimmer,
+    State,
+)
 from runner.compression.runtime.convert import reset_runtime
 from runner.compression.runtime.dispatch import has_own_forward
 from runner.compression.runtime.kernels import Fusion, Kernel, KernelLayer
@@ -66,11 +76,15 @@ __all__ = [  # noqa: RUF022
     "Allowance",
     "CalibrationStats",
     "Codec",
+    "GroupSize",
     "InputTransform",
     "Layer",
     "Need",
     "Option",
     "Pruner",
+    "Ranking",
+    "Reader",
+    "Slimmer",
     "State",
     "Trial",
     "apply_input",

@@ -27,7 +27,10 @@ from runner.compression.methods import CalibrationStats, Codec
 from runner.compression.recipe.config import OptimizationConfig
 from runner.compression.recipe.plan import Plan, make_plan
 from runner.compression.recipe.ties import Site
+from runner.compression.recipe.widths import untraced_notes
 from runner.compression.runtime.convert import apply_current_mode, reset_runtime
+from runner.compression.slimming.refit import Refit
+from runner.compression.slimming.statistics import ChannelStats
 from runner.compression.tensor.activations import InputTransform
 from runner.compression.tensor.batches import peek
 from runner.compression.tensor.calls import Inputs
@@ -52,31 +55,47 @@ def compress(
     Args:
         calibration: batches of inputs: tensors, tuples of arguments, or dicts of keyword
             arguments. A list or a loader may be read several times. The first batch also shows
-            which raw parameters the model uses as weights.
+            which raw parameters the model uses as weights, and which channels are coupled.
         loss: a scalar from the model's outputs, for methods that weigh by sensitivity.
     """
     if not isinstance(config, OptimizationConfig):
         config = OptimizationConfig.from_dict(config)
-    _compress(uncompiled(model), config, calibration, loss)
+    compress_measured(uncompiled(model), config, calibration, loss=loss)
     return model
 
 
-def _compress(
+def compress_measured(
     model: nn.Module,
     config: OptimizationConfig,
     calibration: Iterable[Inputs] | None,
-    loss: Loss | None,
+    stats: ChannelStats | None = None,
+    *,
+    example: Inputs | None = None,
+    loss: Loss | None = None,
 ) -> None:
+    """Do what `compress` does, with what the caller has already.
+
+    Args:
+        stats: of this float model on these batches, for all the groups that the config slims.
+        example: inputs to plan with, in place of the first batch.
+    """
     watched = calibration
-    if isinstance(calibration, Iterator):
+    if example is not None:
+        watched = [example]
+    elif isinstance(calibration, Iterator):
         watched, calibration = peek(calibration)
     plan = make_plan(model, config, has_calibration=calibration is not None, batches=watched)
     if config.finetune.epochs or config.finetune.from_start:
         log.warning("compress does not train, so finetune is ignored. Use OptimizationCallback.")
     _log_notes(model, config, plan)
     float_model = Snapshot(model)
-    attach(model, plan)
     try:
+        refit = attach(model, plan)
+        if refit and calibration is not None:
+            if isinstance(calibration, Iterator):
+                calibration = list(calibration)  # Calibration reads them a second time.
+            refit.run(stats or refit.measure(calibration))
+        del refit
         calibrate(model, calibration, loss=loss)
     except BaseException:
         # As long as no weight has changed, the caller gets the float model back.
@@ -86,6 +105,8 @@ def _compress(
     del float_model  # It holds the tensors that edits have replaced.
     finalize(model)
     apply_current_mode(model)
+    for note in untraced_notes(model):
+        log.warning("%s", note)
 
 
 def _log_notes(model: nn.Module, config: OptimizationConfig, plan: Plan) -> None:
@@ -102,12 +123,21 @@ def _log_notes(model: nn.Module, config: OptimizationConfig, plan: Plan) -> None
             log.log(level, "%s stays float: %s.", row.name or row.type, row.skipped)
 
 
-def attach(model: nn.Module, plan: Plan) -> None:
-    """Make the plan's edits, and add its stacks. They change nothing until they are calibrated."""
+def attach(model: nn.Module, plan: Plan) -> Refit | None:
+    """Make the plan's edits, and add its stacks. They change nothing until they are calibrated.
+
+    If the plan slims the model, its tensors get their new shapes here. Run the returned refit
+    before `calibrate` to give them their values, or load a checkpoint.
+    """
     apply_edits(model, plan.edits)
+    refit = Refit(model, plan.slimming) if plan.slimming else None
     for row in plan.modules:
         status = ModuleStatus(
-            rule=row.rule, methods=row.methods, skipped=row.skipped, note=row.note
+            rule=row.rule,
+            methods=row.methods,
+            skipped=row.skipped,
+            note=row.note,
+            widths=row.widths,
         )
         set_status(model.get_submodule(row.name), status)
     for target in plan.targets:
@@ -122,6 +152,7 @@ def attach(model: nn.Module, plan: Plan) -> None:
                 set_transform(module, transform.to(device))
                 stack.transforms.append(transform)
                 transform.bind(stack)
+    return refit
 
 
 def _input_transform(codec: Codec | None, site: Site) -> InputTransform | None:

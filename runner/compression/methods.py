@@ -4,6 +4,7 @@ Methods work on a weight's float32 [rows, columns] matrix. They keep no state of
 whatever they learn goes into the weight's `State`, which checkpoints carry.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal, Self
@@ -15,6 +16,7 @@ from runner.compression.tensor.activations import InputTransform
 from runner.compression.tensor.layers import Layer
 from runner.compression.tensor.packed import PackedWeight, straight_through
 from runner.compression.trials import Trial
+from runner.parsing.schema import Positive
 
 Need = Literal["hessian", "sensitivity", "inputs", "trial"]
 
@@ -55,7 +57,7 @@ class State(nn.Module):
 
 
 class Method:
-    """What pruners and codecs have in common."""
+    """What slimmers, pruners and codecs have in common."""
 
     def needs(self) -> set[Need]:
         """Return what calibration has to measure for this method."""
@@ -72,6 +74,77 @@ class Method:
     def shared(self) -> dict[str, Any]:
         """Return the settings that have to be the same in all modules that use this method."""
         return {}
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class GroupSize:
+    """The size of a group of coupled channels, in units: channels that can only go together.
+
+    Attributes:
+        unit_channels: how many of a layer's output channels one unit is.
+    """
+
+    width: int
+    unit: Literal["channels", "heads"]
+    unit_channels: int
+
+    def step(self, multiple: int = 8) -> int:
+        """Return the units that make `multiple` channels, or fewer if the group is narrow."""
+        if self.unit == "heads":
+            return 1
+        step = multiple // math.gcd(multiple, self.unit_channels)
+        while step > 1 and 2 * step > self.width:
+            step //= 2
+        return step
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Reader:
+    """A layer that reads a group. Changing `matrix` by D costs the model `trace(D hessian DT)`.
+
+    Attributes:
+        matrix: [groups, rows, columns], with rows weighted by their effect on the model's outputs.
+        hessian: [groups, columns, columns], the damped covariance of the layer's inputs.
+        columns: long [width, columns of a unit], where each unit of the group is read.
+    """
+
+    matrix: Tensor
+    hessian: Tensor
+    columns: Tensor
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Ranking:
+    """The units of a group by their worth.
+
+    Attributes:
+        order: long [width], the first to go first.
+        errors: [width + 1], the predicted cost by the number of units that stay.
+    """
+
+    order: Tensor
+    errors: Tensor
+
+
+@attrs.frozen(kw_only=True)
+class Slimmer(Method, ABC):
+    """Removes a module's output channels, and all that are coupled to them.
+
+    Attributes:
+        width: exactly this many units stay, if it is given. A search sets it.
+        multiple: kernels like channels in multiples of this.
+    """
+
+    width: Positive | None = None
+    multiple: Positive = 8
+
+    @abstractmethod
+    def kept_width(self, group: GroupSize) -> int:
+        """Return how many of the group's units stay, at least 1. The data has no say in this."""
+
+    @abstractmethod
+    def rank(self, readers: Sequence[Reader]) -> Ranking:
+        """Order the units of a group, given all the layers that read it."""
 
 
 class Pruner(Method, ABC):

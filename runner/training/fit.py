@@ -88,10 +88,13 @@ def recipe_model(
         state = files.read(checkpoint.path)["state_dict"]
     examples = [workload.samples.example(2)]
     plan = make_plan(model, recipe, has_calibration=True, batches=examples, saved_keys=state)
-    attach(model.to(device), plan)
+    refit = attach(model.to(device), plan)
 
     if checkpoint is None:
-        calibrate(model, workload.samples.calibration(device), training=True)
+        calibration = workload.samples.calibration(device)
+        if refit:
+            refit.run(refit.measure(calibration or ()))
+        calibrate(model, calibration, training=True)
     else:
         assert state is not None
         load_checkpoint_state(model, state, checkpoint)

@@ -11,12 +11,15 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 
 from runner.compression.attached.edits import Snapshot
 from runner.compression.lifecycle import attach, calibrate, compress, detach, finalize, set_step
 from runner.compression.recipe.config import OptimizationConfig
 from runner.compression.recipe.plan import Plan, float_in_first_release, make_plan
+from runner.compression.recipe.widths import has_slimmer
+from runner.compression.slimming.refit import Refit
 from runner.compression.tensor.calls import Inputs
 from runner.errors import UserError
 from runner.workload.lightning.forward_discovery import find_route
@@ -53,6 +56,9 @@ class OptimizationCallback(Callback):
         calibration: inputs of the module's `forward`; by default from the first training batches.
     """
 
+    # From when the module gets its slim shapes until it gets their values.
+    _refit: Refit | None = None
+
     def __init__(
         self,
         config: OptimizationConfig | Mapping[str, Any],
@@ -72,7 +78,7 @@ class OptimizationCallback(Callback):
         self._hooks = ExitStack()
         if not self._planned:
             # The layers exist after this hook, and a checkpoint is loaded only later.
-            configure_model = self._configure_and_plan(pl_module)
+            configure_model = self._configure_and_plan(trainer, pl_module)
             self._hooks.enter_context(replaced(pl_module, "configure_model", configure_model))
             return
 
@@ -91,7 +97,11 @@ class OptimizationCallback(Callback):
             raise UserError(
                 f"The training loader has no length. {_NEEDS_LENGTH} Give the Trainer max_steps."
             )
-        with self._inputs(trainer, pl_module) as inputs:
+        with self._inputs(trainer, pl_module, _first_training_batches) as inputs:
+            if self._refit:
+                self._refit.run(self._refit.measure(inputs))
+                self._refit = None
+                _copy_first_rank(trainer, pl_module)
             calibrate(pl_module, inputs, training=True)
 
     def on_train_batch_start(
@@ -104,7 +114,7 @@ class OptimizationCallback(Callback):
         if self._trains:
             finalize(pl_module)
         else:
-            with self._inputs(trainer, pl_module) as inputs:
+            with self._inputs(trainer, pl_module, _first_training_batches) as inputs:
                 compress(pl_module, self.config, inputs)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -125,13 +135,16 @@ class OptimizationCallback(Callback):
                 f"max_epochs is -1. {_NEEDS_LENGTH} Give the Trainer max_epochs or max_steps."
             )
 
-    def _configure_and_plan(self, module: LightningModule) -> Callable[[], None]:
+    def _configure_and_plan(self, trainer: Trainer, module: LightningModule) -> Callable[[], None]:
         """Return a `configure_model` that also checks the recipe, and attaches it if it trains."""
         build_layers = module.configure_model
 
         def configure_model() -> None:
             build_layers()
-            plan = self._plan(module)
+            if has_slimmer(self.config):
+                plan = self._plan_with_data(trainer, module)
+            else:
+                plan = self._plan(module)
             if self._trains:
                 self._attach(module, plan)
             self._planned = True
@@ -145,11 +158,19 @@ class OptimizationCallback(Callback):
             module, self.config, has_calibration=True, batches=batches, saved_keys=state
         )
 
+    def _plan_with_data(self, trainer: Trainer, module: LightningModule) -> Plan:
+        """Slimming traces the module, and has to before the optimizer takes its parameters."""
+        if isinstance(self._calibration, Iterator):
+            self._calibration = list(self._calibration)
+        with self._inputs(trainer, module, _early_batch) as inputs:
+            return make_plan(module, self.config, has_calibration=True, batches=inputs)
+
     def _attach(self, module: LightningModule, plan: Plan) -> None:
         """Attach the plan. If a checkpoint of the first release follows, attach what fits that."""
         hook = module.on_load_checkpoint
 
         def on_load_checkpoint(content: Any) -> None:
+            self._refit = None
             if float_in_first_release(plan, content["state_dict"]):
                 float_module.restore()
                 attach(module, self._plan(module, content["state_dict"]))
@@ -158,7 +179,7 @@ class OptimizationCallback(Callback):
         assert self._hooks is not None
         self._hooks.enter_context(replaced(module, "on_load_checkpoint", on_load_checkpoint))
         float_module = Snapshot(module)
-        attach(module, plan)
+        self._refit = attach(module, plan)
 
     def _reattach(self, module: LightningModule, hook: Callable[[Any], None], content: Any) -> None:
         """Make the weights trainable again while a checkpoint loads.
@@ -177,13 +198,15 @@ class OptimizationCallback(Callback):
         self._hooks = None
 
     @contextmanager
-    def _inputs(self, trainer: Trainer, module: LightningModule) -> Iterator[Iterable[Inputs]]:
+    def _inputs(
+        self, trainer: Trainer, module: LightningModule, read: Callable[[Trainer], list[Any]]
+    ) -> Iterator[Iterable[Inputs]]:
         """Yield the calibration inputs, while the module has a `forward` that takes them."""
         if self._calibration is not None:
             yield self._calibration
             return
 
-        batches = _first_training_batches(trainer)
+        batches = read(trainer)
         was_training = {part: part.training for part in module.modules()}
         first_element = itemgetter(0)
         with torch.random.fork_rng(device_type="mps" if module.device.type == "mps" else "cuda"):
@@ -205,6 +228,24 @@ def _first_training_batches(trainer: Trainer) -> list[Any]:
     own_batches = list(itertools.islice(loader, _CALIBRATION_BATCHES))
     # Under DDP each process sees other batches, but all must arrive at the same weights.
     return trainer.strategy.broadcast(own_batches)
+
+
+def _early_batch(trainer: Trainer) -> list[Any]:
+    """Read one batch before the Trainer has set up its loaders."""
+    loops = (trainer.fit_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
+    source = next((loop._data_source for loop in loops if loop._data_source.is_defined()), None)
+    if source is None:
+        raise UserError("Slimming needs a batch to trace. Pass calibration=batches.")
+    with torch.random.fork_rng(devices=[]):
+        batch, _, _ = next(iter(CombinedLoader(source.dataloader())))
+    return [batch]
+
+
+def _copy_first_rank(trainer: Trainer, module: LightningModule) -> None:
+    """DDP made the slim tensors the same in all processes, but not the float ones behind them."""
+    if trainer.world_size > 1:
+        for tensor in (*module.parameters(), *module.buffers()):
+            tensor.data.copy_(trainer.strategy.broadcast(tensor.detach().cpu()))
 
 
 def _transferred(batch: Any, trainer: Any, module: LightningModule) -> Any:

@@ -21,6 +21,7 @@ class ModuleReport:
         skipped: why the module stays float.
         note: where a compressed module did not get all that its rule asks for.
         choice: the form that tuning chose for the module.
+        widths: its output channels before and after, if slimming changed its weight.
     """
 
     name: str
@@ -34,6 +35,7 @@ class ModuleReport:
     skipped: str | None = None
     note: str | None = None
     choice: str | None = None
+    widths: tuple[int, ...] | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -45,13 +47,14 @@ class ModuleStatus:
     skipped: str | None = None
     note: str | None = None
     choice: str | None = None
+    widths: tuple[int, ...] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return attrs.asdict(self, recurse=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Models pickled by the first release come without a choice.
-        for name, value in ({"choice": None} | state).items():
+        # Models pickled by the first release come without these two.
+        for name, value in ({"choice": None, "widths": None} | state).items():
             object.__setattr__(self, name, value)
 
     def report(

@@ -8,6 +8,7 @@ from torch import nn
 from runner.compression.attached.edits import Edit, Edits, edits_of
 from runner.compression.attached.folding import Fold
 from runner.compression.attached.raw_weights import RawWeight
+from runner.compression.attached.resizing import Resize
 from runner.errors import UserError
 from runner.parsing.schema import structure
 
@@ -15,7 +16,7 @@ from runner.parsing.schema import structure
 EditRecords = dict[str, list[dict[str, Any]]]
 
 _NAME_KEY = "edit"
-_CLASSES: dict[str, type[Edit]] = {cls.name: cls for cls in (Fold, RawWeight)}
+_CLASSES: dict[str, type[Edit]] = {cls.name: cls for cls in (Fold, RawWeight, Resize)}
 
 
 def record_edits(model: nn.Module) -> EditRecords:

@@ -9,7 +9,7 @@ import attrs
 from torch import nn
 
 from runner import registry
-from runner.compression.methods import Codec, Method, Pruner
+from runner.compression.methods import Codec, Method, Pruner, Slimmer
 from runner.compression.recipe import rules
 from runner.errors import UserError, refuse, suggest
 from runner.parsing.rule_paths import flatten_rules
@@ -19,6 +19,8 @@ from runner.parsing.yaml import load_yaml
 T = TypeVar("T")
 Source = str | Path | IO[str] | IO[bytes]
 _SECTIONS = ("global_config", "module_type_configs", "module_name_configs", "finetune")
+# The kinds of method, in the order in which they act.
+_ROLES = (Slimmer, Pruner, Codec)
 
 
 def _plain(data: Any) -> Any:
@@ -61,7 +63,7 @@ class FinetuneConfig:
 
 
 class ModuleOptimizationConfig:
-    """The methods for one module, at most a pruner and a codec: `(quantize={"bits": 4})`."""
+    """The methods for one module, at most one of each kind: `(quantize={"bits": 4})`."""
 
     def __init__(self, **methods: Mapping[str, Any] | None) -> None:
         self._read(methods, "module config")
@@ -79,7 +81,7 @@ class ModuleOptimizationConfig:
                 method = _collect(problems, _read_method, name, settings, f"{path}.{name}")
                 if method:
                     self.methods[name] = method
-        for role in (Pruner, Codec):
+        for role in _ROLES:
             names = [name for name, method in self.methods.items() if isinstance(method, role)]
             if len(names) > 1:
                 problems.append(
@@ -87,8 +89,12 @@ class ModuleOptimizationConfig:
                     "takes one. Remove the others, or set them to null."
                 )
         refuse(problems)
-        pruner_first = sorted(self.methods.items(), key=lambda item: isinstance(item[1], Codec))
-        self.methods = dict(pruner_first)
+        self.methods = {
+            name: method
+            for role in _ROLES
+            for name, method in self.methods.items()
+            if isinstance(method, role)
+        }
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any], path: str = "module config") -> Self:
@@ -120,10 +126,10 @@ GivenRule = ModuleOptimizationConfig | Mapping[str, Any] | None
 
 def _read_method(name: str, settings: object, path: str) -> Method:
     cls = registry.methods.get(name)
-    if not (issubclass(cls, Pruner | Codec) and attrs.has(cls)):
+    if not (issubclass(cls, _ROLES) and attrs.has(cls)):
         raise UserError(
             f"{path}: {cls.__name__} must subclass runner.Codec or runner.Pruner, "
-            "and be decorated with @attrs.frozen."
+            "or runner.plugin_api.Slimmer, and be decorated with @attrs.frozen."
         )
     return cast(Method, structure(settings, cls, path))
 

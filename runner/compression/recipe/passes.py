@@ -10,7 +10,7 @@ from runner.compression.attached.edits import Edit, Edits, apply_edits
 from runner.compression.attached.folding import Fold, can_fold
 from runner.compression.attached.raw_weights import find_raw_weights
 from runner.compression.recipe.config import OptimizationConfig
-from runner.compression.tensor.batches import refuse_single_batch
+from runner.compression.tensor.batches import first_batch
 from runner.compression.tensor.calls import Inputs
 from runner.compression.tensor.layers import is_layer_type, layers_of, raw_candidates
 from runner.errors import UserError
@@ -68,14 +68,11 @@ def _declare_raw_weights(
         for name, module in modules.items()
         if raw_candidates(module) and not layers_of(module)
     }
-    if batches is None or not unknown:
+    batch = first_batch(batches) if unknown else None
+    if batch is None:
         return {}
-    refuse_single_batch(batches)
-    # A shuffling loader draws random numbers, and calibration should get the order it would have.
     with torch.random.fork_rng(devices=[]):
-        for batch in batches:
-            return find_raw_weights(model, unknown, batch)
-    return {}
+        return find_raw_weights(model, unknown, batch)
 
 
 _PASSES: tuple[Pass, ...] = (_fold_parametrizations, _declare_raw_weights)

@@ -1,21 +1,24 @@
 """Work out what a config would do to a model, without changing anything."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import attrs
 from torch import nn
 
-from runner.compression.attached.edits import Edits, edits_of, undone_afterwards
+from runner.compression.attached.edits import Edits, apply_edits, edits_of, undone_afterwards
 from runner.compression.attached.report import ModuleReport, ModuleStatus, own_tensors
+from runner.compression.attached.resizing import Resize, is_slimmed, resize_of
 from runner.compression.attached.shadow import STACK, latent, stacks_of
-from runner.compression.methods import Codec, Method, Pruner
+from runner.compression.methods import Codec, Method, Pruner, Slimmer
 from runner.compression.recipe import checks, rules
 from runner.compression.recipe.config import OptimizationConfig, Rule
 from runner.compression.recipe.passes import apply_passes
 from runner.compression.recipe.ties import ParameterUses, Site, parameter_uses
+from runner.compression.recipe.widths import WidthPlan, plan_widths, slimmer_of
+from runner.compression.slimming.refit import Slimming
 from runner.compression.tensor.calls import Inputs
-from runner.compression.tensor.layers import unsupported_reason
+from runner.compression.tensor.layers import layers_of, unsupported_reason
 from runner.errors import UserError, refuse
 
 # Roughly what the safetensors header and the manifest spend on each.
@@ -23,6 +26,7 @@ _BYTES_PER_TENSOR = 75
 _BYTES_PER_MODULE = 60
 _BYTES_PER_WEIGHT = 110
 _BYTES_PER_FILE = 120
+_BYTES_PER_SHRINKAGE = 55
 
 
 @attrs.frozen
@@ -52,13 +56,14 @@ class WeightPlan:
 class Plan:
     """`modules` has a row for each module with parameters; `bytes` predicts the file's size.
 
-    Rows and targets describe the model as it is after `edits`.
+    Rows and targets describe the model as it is after `edits`, and then `slimming`.
     """
 
     modules: tuple[ModuleReport, ...]
     bytes: int
     targets: tuple[WeightPlan, ...]
     edits: Edits = attrs.field(factory=dict)
+    slimming: Slimming | None = None
 
 
 @attrs.define
@@ -83,7 +88,7 @@ def make_plan(
     """Return the plan, or raise one `UserError` with every problem.
 
     Args:
-        batches: the model is run on the first, if it may have raw weights.
+        batches: the model is run on the first, if it may have raw weights or a rule slims it.
         saved_keys: of a state dict from fine-tuning that the model is about to load. The first
             release compressed fewer kinds of weight, and its checkpoints go on as they began.
     """
@@ -92,8 +97,15 @@ def make_plan(
     def plan_with(keep_float: Collection[str]) -> Plan:
         with undone_afterwards(model):
             edits = apply_passes(model, config, batches, keep_float=keep_float)
-            plan = _plan_edited(model, config, has_calibration, keep_float)
-        return attrs.evolve(plan, edits=edits)
+            widths = WidthPlan()
+            # A model that goes back to a checkpoint of its own fit has its widths already.
+            has_widths = saved_keys is not None and (batches is None or is_slimmed(model))
+            if not has_widths:
+                widths = plan_widths(model, config, batches if has_calibration else None)
+            if widths.slimming:
+                apply_edits(model, widths.slimming.channels.edits(widths.slimming.widths))
+            plan = _plan_edited(model, config, has_calibration, keep_float, widths.notes)
+        return attrs.evolve(plan, edits=edits, slimming=widths.slimming)
 
     plan = plan_with(())
     if saved_keys is not None:
@@ -116,7 +128,11 @@ def float_in_first_release(plan: Plan, saved_keys: Collection[str]) -> set[str]:
 
 
 def _plan_edited(
-    model: nn.Module, config: OptimizationConfig, has_calibration: bool, keep_float: Collection[str]
+    model: nn.Module,
+    config: OptimizationConfig,
+    has_calibration: bool,
+    keep_float: Collection[str],
+    width_notes: Mapping[str, str],
 ) -> Plan:
     problems = [*config.conflicts(), *checks.unmatched_rules(model, config)]
     entries = _match_modules(model, config, problems)
@@ -125,6 +141,9 @@ def _plan_edited(
         entry = by_name[name]
         entry.match = attrs.evolve(entry.match, config=None)
         entry.skipped = "it is float in the checkpoint that fine-tuning went on from"
+    for name, note in width_notes.items():
+        if name in by_name:
+            by_name[name].notes.insert(0, note)
 
     targets = []
     for uses in parameter_uses(model, [(entry.name, entry.module) for entry in entries]):
@@ -179,10 +198,16 @@ def _skip_reason(module: nn.Module, match: rules.Match[Rule]) -> str | None:
     return "no rule covers it"
 
 
+def _weight_methods(rule: Rule) -> dict[str, Method]:
+    """Return the rule's pruner and codec, by name."""
+    methods = rule.methods if rule else {}
+    return {name: method for name, method in methods.items() if not isinstance(method, Slimmer)}
+
+
 def _tie_problems(users: list[_ModulePlan]) -> Iterator[str]:
     first, *others = users
     for other in others:
-        if other.match.config != first.match.config:
+        if _weight_methods(other.match.config) != _weight_methods(first.match.config):
             yield (
                 f'"{first.name}" and "{other.name}" share one weight, but their rules differ '
                 f"({first.match.path} and {other.match.path}). Give tied weights the same rule."
@@ -197,8 +222,8 @@ def _plan_weight(
         return None
     tie_problems = list(_tie_problems(users))
     problems.extend(tie_problems)
-    rule = users[0].match.config
-    if tie_problems or rule is None:
+    asked = _weight_methods(users[0].match.config)
+    if tie_problems or not asked:
         return None
     if not uses.compressible:
         names = " and ".join(f'"{user.name}"' for user in users)
@@ -207,8 +232,7 @@ def _plan_weight(
         return None
 
     methods = [
-        _adapt_method(name, method, uses.sites, users, problems)
-        for name, method in rule.methods.items()
+        _adapt_method(name, method, uses.sites, users, problems) for name, method in asked.items()
     ]
     pruner = next((method for method in methods if isinstance(method, Pruner)), None)
     codec = next((method for method in methods if isinstance(method, Codec)), None)
@@ -262,12 +286,11 @@ def _describe_changes(old: Method, new: Method) -> str:
 
 def _calibration_problems(match: rules.Match[Rule], target: WeightPlan) -> Iterator[str]:
     """Yield an error for each of the weight's methods that can't do without calibration data."""
-    assert match.config is not None
     not_needed = set()
     if all(site.layer.hidden_input for site in target.sites):
         not_needed.add("inputs")
     methods = [method for method in (target.pruner, target.codec) if method]
-    for name, method in zip(match.config.methods, methods, strict=True):
+    for name, method in zip(_weight_methods(match.config), methods, strict=True):
         if method.needs() - not_needed:
             yield (
                 f"{match.path}.{name}: these settings need calibration data, and there is none. "
@@ -305,17 +328,37 @@ def _module_report(entry: _ModulePlan, target: WeightPlan | None, size: int) -> 
     sparsity = 0.0
     methods = []
     skipped = entry.skipped
-    if target and entry.match.config:
-        methods = list(entry.match.config.methods)
+    note = "; ".join(dict.fromkeys(entry.notes)) or None
+    widths = _widths(entry.module)
+    slimmer = slimmer_of(entry.match.config)
+    if widths:
+        methods = [slimmer[0] if slimmer else Resize.name]
+        skipped = None
+    elif slimmer and not target and not skipped:
+        skipped = note or "its rule keeps all its outputs"
+        note = None
+    if target:
+        methods += _weight_methods(entry.match.config)
         skipped = None
         if target.codec:
             bits = target.codec.bits
         if target.pruner:
             sparsity = target.pruner.sparsity
-    note = "; ".join(dict.fromkeys(entry.notes)) or None
-    status = ModuleStatus(rule=entry.match.label, methods=methods, skipped=skipped, note=note)
+    status = ModuleStatus(
+        rule=entry.match.label, methods=methods, skipped=skipped, note=note, widths=widths
+    )
     type_name = type(entry.module).__name__
     return status.report(entry.name, type_name, bits=bits, sparsity=sparsity, size=size)
+
+
+def _widths(module: nn.Module) -> tuple[int, int] | None:
+    """Return a layer's output channels before and after, if it lost inputs or outputs."""
+    resize = resize_of(module)
+    layer = layers_of(module).get("weight")
+    if resize is None or layer is None or "weight" not in resize.tensors:
+        return None
+    change = resize.tensors["weight"]
+    return change.before[layer.axis], change.after[layer.axis]
 
 
 def _file_bytes(
@@ -325,6 +368,9 @@ def _file_bytes(
     listed = {report.name for report in reports}
     total = sum(report.bytes for report in reports)
     for name, module in model.named_modules():
+        resize = resize_of(module)
+        if resize:
+            total += _BYTES_PER_SHRINKAGE * (1 + len(resize.tensors) + len(resize.attributes))
         for tensor in own_tensors(module).values():
             total += _BYTES_PER_TENSOR
             if name not in listed:

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from runner.compression.tensor.calls import Inputs, call_arguments, map_tensors
@@ -17,6 +18,16 @@ from runner.errors import UserError
 def refuse_single_batch(batches: Iterable[Inputs]) -> None:
     if isinstance(batches, Tensor | Mapping):
         raise UserError("calibration: this is one batch. Pass an iterable of them: [batch].")
+
+
+def first_batch(batches: Iterable[Inputs] | None) -> Inputs | None:
+    """Return the first of batches that can be read again, if there is one."""
+    if batches is None:
+        return None
+    refuse_single_batch(batches)
+    # A shuffling loader draws random numbers, and calibration should get the order it would have.
+    with torch.random.fork_rng(devices=[]):
+        return next(iter(batches), None)
 
 
 def peek(batches: Iterator[Inputs]) -> tuple[list[Inputs], Iterator[Inputs]]:

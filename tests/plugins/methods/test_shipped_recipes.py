@@ -4,12 +4,14 @@ from pathlib import Path
 
 import pytest
 import runner_conf
+import torch
 from hydra.types import RunMode
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
 import runner
 from runner.compression.recipe.plan import make_plan
+from runner.compression.recipe.widths import has_slimmer
 from runner.hydra_app.compose import PRIMARY, make_hydra
 from runner.search import config as search_config
 
@@ -47,7 +49,8 @@ def check_recipe(overrides):
     node = OmegaConf.to_container(config.optimization, resolve=True)
     recipe, search = search_config.read(node)
     # Planning raises for a name that matches no module, but not for a torch type that is absent.
-    plan = make_plan(model, recipe, has_calibration=True)
+    images = [torch.randn(2, 1, 28, 28)] if has_slimmer(recipe) else None
+    plan = make_plan(model, recipe, has_calibration=True, batches=images)
     types = {type(module).__name__ for module in model.modules()}
     assert set(recipe.module_type_configs) <= types
 
@@ -58,7 +61,7 @@ def check_recipe(overrides):
     elif node == {"global_config": None}:
         assert not plan.targets
     else:
-        assert plan.targets
+        assert plan.targets or plan.slimming
 
 
 @pytest.mark.parametrize("name", PRESETS)
