@@ -1,4 +1,4 @@
-"""Where the numbered channels are in each tensor of a trace, and what they must stay in step with."""
+"""Where the numbered channels are in each tensor of a trace, and what has to shrink with them."""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -76,7 +76,7 @@ def permute(flow: Flow, step: Step) -> None:
 
 
 def resize(flow: Flow, step: Step) -> None:
-    """Follow a slice, a broadcast or a tiling. The axes that keep their size keep their channels."""
+    """Follow a slice, broadcast or tiling. An axis that keeps its size keeps its channels."""
     source = step.inputs[0]
     target = step.outputs[0]
     axes = flow[source]

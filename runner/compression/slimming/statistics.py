@@ -45,7 +45,7 @@ def measure_channels(
     batches: Iterable[Inputs],
     slimmers: Mapping[str, Slimmer],
 ) -> ChannelStats:
-    """Rank each group that `slimmers` names, from a forward and a backward pass over the batches."""
+    """Rank the groups in `slimmers`, from one forward and backward pass of the batches."""
     groups = [group for group in channels.free if group.name in slimmers]
     readers = dict.fromkeys(reader for group in groups for reader in group.readers)
     device = next(model.parameters()).device
