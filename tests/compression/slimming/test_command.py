@@ -53,6 +53,7 @@ def test_fine_tuning_a_slimmed_and_quantized_model_resumes_exactly(project):
     arguments = (
         *(*TOY, "trainer.max_epochs=1", "optimization=slim", "optimization.finetune.epochs=2"),
         *("optimization.global_config.quantize.bits=4", "checkpoint.every_n_steps=2"),
+        "optimization.finetune.lr=0.03",
     )
     whole = run(project, *arguments, "output_root=whole")
     killed = {"TROUBLE": "batch 16 SIGKILL"}  # The float model's epoch has 11 batches.
