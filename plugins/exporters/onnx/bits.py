@@ -1,10 +1,15 @@
-"""Store codes of 1 to 8 bits in an ONNX graph, with constant nodes that unpack them."""
+"""Store codes of 1 to 8 bits in an ONNX graph, with constant nodes that unpack them.
+
+They unpack with a table and additions: OpenVINO gets BitShift wrong, and does not fold BitwiseOr.
+"""
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from .graph import Array, Builder, int64
+
+_NIBBLES = np.arange(16, dtype=np.uint8)
 
 
 def store_bits(build: Builder, codes: Array, bits: int, name: str) -> ir.Value:
@@ -18,27 +23,25 @@ def store_bits(build: Builder, codes: Array, bits: int, name: str) -> ir.Value:
     for width in widths:
         lower_bits = bits & (width - 1)
         plane_codes = (flat >> lower_bits) & (2**width - 1)
-        plane = _store_plane(build, plane_codes, width, name)
-        if lower_bits:
-            plane = build.op("BitShift", plane, np.uint8(lower_bits), direction="LEFT")
-        combined = plane if combined is None else build.op("BitwiseOr", combined, plane)
+        plane = _store_plane(build, plane_codes, width, lower_bits, name)
+        combined = plane if combined is None else build.op("Add", combined, plane)
     assert combined is not None
     return build.reshape(combined, *codes.shape)
 
 
-def _store_plane(build: Builder, codes: Array, width: int, name: str) -> ir.Value:
-    """Store flat codes of 4, 2 or 1 bits, and return them as uint8."""
-    if width == 4:
-        stored = build.constant(codes.astype(ml_dtypes.uint4), name)
+def _store_plane(build: Builder, codes: Array, width: int, lower_bits: int, name: str) -> ir.Value:
+    """Store flat codes of 4, 2 or 1 bits in nibbles, and return `codes << lower_bits` as uint8."""
+    shifts = np.arange(0, 4, width, dtype=np.uint8)
+    padding = -len(codes) % len(shifts)
+    by_nibble = np.pad(codes, (0, padding)).reshape(-1, len(shifts))
+    nibbles = np.bitwise_or.reduce(by_nibble << shifts, axis=1)
+    stored = build.constant(nibbles.astype(ml_dtypes.uint4), name)
+    if width == 4 and not lower_bits:
         return build.cast(stored, np.uint8)
 
-    # Cut the codes into as many runs as a byte has room for. Each run gets its own bits.
-    shifts = np.arange(0, 8, width, dtype=np.uint8)[:, None]
-    padding = -len(codes) % len(shifts)
-    runs = np.pad(codes, (0, padding)).reshape(len(shifts), -1)
-    stored = build.constant(np.bitwise_or.reduce(runs << shifts), name)
-
-    shifted = build.op("BitShift", stored, shifts, direction="RIGHT")
-    unpacked = build.op("BitwiseAnd", shifted, np.uint8(2**width - 1))
-    padded = build.reshape(unpacked, -1)
-    return build.op("Slice", padded, int64(0), int64(len(codes)))
+    codes_of_nibble = (_NIBBLES[:, None] >> shifts) & (2**width - 1)
+    table = build.shared_constant(codes_of_nibble << lower_bits)
+    unpacked = build.reshape(build.op("Gather", table, build.cast(stored, np.int32)), -1)
+    if not padding:
+        return unpacked
+    return build.op("Slice", unpacked, int64(0), int64(len(codes)))

@@ -31,7 +31,8 @@ def lower_float(build: Builder, layer: GraphLayer, inputs: LayerInputs) -> None:
     if node.op_type == "Gather":
         build.replace(node.outputs[0], layer.weight.lookup(operand(node, 1)))
     elif node.op_type in ("MatMul", "Gemm") and blockwise_unsupported_reason(layer) is None:
-        product = build.op("MatMul", operand(node), _blockwise_weight(build, layer))
+        x = _pad_to_blocks(build, layer, operand(node), axis=-1)
+        product = build.op("MatMul", x, _blockwise_weight(build, layer))
         # With Add, onnxruntime would make a float Gemm of the two before it sees the blocks.
         build.replace(node.outputs[0], add_bias(build, product, node, "Sum"))
 
@@ -57,6 +58,14 @@ def _block_size(layer: GraphLayer) -> int:
     return math.gcd(layer.weight.packed.group_size or 0, 128)
 
 
+def _pad_to_blocks(build: Builder, layer: GraphLayer, value: ir.Value, axis: int) -> ir.Value:
+    """Fill up the last block with zeros: OpenVINO refuses a file in which one is short."""
+    padding = -layer.weight.columns % _block_size(layer)
+    if not padding:
+        return value
+    return build.op("Pad", value, int64(0, padding), None, int64(axis))
+
+
 def _blockwise_weight(build: Builder, layer: GraphLayer) -> ir.Value:
     """Add a blockwise DequantizeLinear, which onnxruntime fuses with a MatMul into MatMulNBits."""
     weight = layer.weight
@@ -75,6 +84,9 @@ def _blockwise_weight(build: Builder, layer: GraphLayer) -> ir.Value:
         return build.op("Gather", transposed, group_of_block)
 
     codes = weight.integers(np.zeros(()), dtype, shape=None)
+    if weight.columns % block_size:
+        padded = _pad_to_blocks(build, layer, build.cast(codes, np.uint8), axis=0)
+        codes = build.cast(padded, dtype)
     scale = per_block(weight.stored_scale)
     zero_point = build.cast(per_block(weight.stored_zero_point), dtype)
     return build.op("DequantizeLinear", codes, scale, zero_point, axis=0, block_size=block_size)

@@ -35,6 +35,7 @@ class Builder:
         self.graph = graph
         self.layer_index: int | None = None
         self._numbers = count()
+        self._shared: dict[object, ir.Value] = {}
 
     def new_name(self) -> str:
         number = next(self._numbers)
@@ -48,6 +49,13 @@ class Builder:
         value = ir.val(f"{name}_{next(self._numbers)}", const_value=tensor)
         self.graph.register_initializer(value)
         return value
+
+    def shared_constant(self, array: Array) -> ir.Value:
+        """Add an initializer, unless an earlier call has added an equal one."""
+        key = (array.dtype, array.shape, array.tobytes())
+        if key not in self._shared or not self._shared[key].is_initializer():
+            self._shared[key] = self.constant(array)
+        return self._shared[key]
 
     def node(
         self, op_type: str, *operands: Operand, outputs: int = 1, **attributes: Any

@@ -108,6 +108,14 @@ class StaticLayer:
     scale: Array
     bias: Array | None
 
+    def can_saturate(self) -> bool:
+        """Tell whether some input could saturate the sums on x86 without VNNI."""
+        outputs, group_channels = self.shape[:2]
+        groups = self.node.attributes.get_int("group", 1)
+        is_depthwise = group_channels == 1 and groups == outputs and groups > 1
+        # Depthwise kernels add in 32 bits.
+        return not is_depthwise and not self.weight.pairs_are_safe()
+
     def quantize_weights(self, build: Builder, *, signed: bool) -> None:
         """Replace the node's float weight and bias with dequantized integers."""
         codes, zero_point = self.weight.store(signed=signed, shape=self.shape)
@@ -128,25 +136,36 @@ class StaticLayer:
             self.node.replace_input_with(2, bias)
 
 
-def lower_static(build: Builder, layer: GraphLayer, inputs: LayerInputs) -> StaticLayer:
-    """Replace the layer, and a batch norm or bias that follows it, with one float Conv or Gemm."""
+def fold_layer(layer: GraphLayer) -> tuple[StaticLayer, ir.Value]:
+    """Describe the layer with a batch norm or bias that follows it, and return their result.
+
+    The graph is not changed.
+    """
     assert layer.input is not None
     node = layer.node
     weight = IntegerWeight(layer)
     outputs, columns = weight.matrix.shape
-
     if node.op_type == "Conv":
         shape = (outputs, *layer.weight.packed.shape[1:])
-        scale, bias, old_result = _fold_batch_norm(node, weight.scale)
+        scale, bias, result = _fold_batch_norm(node, weight.scale)
     else:
         shape = (outputs, columns)
         scale = weight.scale
-        bias, old_result = _find_constant_bias(node, outputs)
+        bias, result = _find_constant_bias(node, outputs)
+    grid = Grid(layer.input.scale, layer.input.zero_point)
+    folded = StaticLayer(node=node, weight=weight, shape=shape, grid=grid, scale=scale, bias=bias)
+    return folded, result
 
-    dequantized = (weight.matrix - weight.zero_point[:, None]) * scale[:, None]
-    parameters = [dequantized.astype(np.float32).reshape(shape)]
-    if bias is not None:
-        parameters.append(bias.astype(np.float32))
+
+def lower_static(build: Builder, layer: GraphLayer, inputs: LayerInputs) -> StaticLayer:
+    """Replace the layer, and a batch norm or bias that follows it, with one float Conv or Gemm."""
+    node = layer.node
+    folded, old_result = fold_layer(layer)
+    weight = folded.weight
+    dequantized = (weight.matrix - weight.zero_point[:, None]) * folded.scale[:, None]
+    parameters = [dequantized.astype(np.float32).reshape(folded.shape)]
+    if folded.bias is not None:
+        parameters.append(folded.bias.astype(np.float32))
 
     if node.op_type == "Conv":
         new_node = build.node("Conv", operand(node), *parameters)
@@ -154,12 +173,10 @@ def lower_static(build: Builder, layer: GraphLayer, inputs: LayerInputs) -> Stat
         result = new_node.outputs[0]
     else:
         new_node, result = _add_gemm(build, inputs.smoothed(layer), parameters)
-        if bias is None:
+        if folded.bias is None:
             result = add_bias(build, result, node)
     build.replace(old_result, result)
-
-    grid = Grid(layer.input.scale, layer.input.zero_point)
-    return StaticLayer(node=new_node, weight=weight, shape=shape, grid=grid, scale=scale, bias=bias)
+    return attrs.evolve(folded, node=new_node)
 
 
 def lower_dynamic(build: Builder, layer: GraphLayer, inputs: LayerInputs) -> None:

@@ -1,7 +1,7 @@
 """Write compressed weights and quantized inputs into a float graph."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
 
 import attrs
@@ -13,6 +13,7 @@ from .activations import IntegerRegion
 from .calibration import Observer, RangeObserver, SaturationObserver, observe
 from .float_lowering import lower_float
 from .graph import Builder, operand, sort_and_prune
+from .guards import add_guards
 from .heads import Heads
 from .inputs import LayerInputs
 from .layers import ExportedWeight, GraphLayer, find_layers
@@ -24,6 +25,7 @@ from .lowering import (
     lower_static,
 )
 from .recurrent import find_recurrent_layers, lower_cell_steps, lower_recurrent
+from .storage import StoredWeight
 
 _MAX_LISTED_MODULES = 3
 # An integer recurrent layer is compared with the float one on the example and one real batch.
@@ -60,13 +62,9 @@ def rewrite(
         else:
             static_layers.append(lower_static(build, layer, inputs))
     build.layer_index = None
-    sort_and_prune(model)
 
     # 2. Whatever still reads a float weight reads the decoded packed one instead.
-    for initializer, stored in stored_weights.items():
-        if initializer.uses() or initializer.is_graph_output():
-            build.replace(initializer, stored.floats())
-    sort_and_prune(model)
+    decode_remaining_weights(model, build, stored_weights)
 
     # 3. Make recurrent layers integer, where that changes their outputs little.
     if not round_recurrent:
@@ -88,7 +86,22 @@ def rewrite(
         if uint8_modules:
             notes.append(_uint8_note(uint8_modules))
     sort_and_prune(model)
+
+    # 5. Make the file safe to read in OpenVINO too.
+    add_guards(build)
+    sort_and_prune(model)
     return layers, notes
+
+
+def decode_remaining_weights(
+    model: ir.Model, build: Builder, stored_weights: Mapping[ir.Value, StoredWeight]
+) -> None:
+    """Replace each float initializer that is still read with its packed weight, decoded."""
+    sort_and_prune(model)
+    for initializer, stored in stored_weights.items():
+        if initializer.uses() or initializer.is_graph_output():
+            build.replace(initializer, stored.floats())
+    sort_and_prune(model)
 
 
 def _quantize_static_layers(
@@ -97,7 +110,7 @@ def _quantize_static_layers(
     """Calibrate, quantize weights and activations, and list the modules that got uint8 weights."""
     region = IntegerRegion(model.graph, {layer.node: layer.grid for layer in layers})
     ranges = {value: RangeObserver() for value in region.uncalibrated}
-    at_risk = [layer for layer in layers if _can_saturate(layer)]
+    at_risk = [layer for layer in layers if layer.can_saturate()]
     # An odd number of channels rules out the kernel that needs int8, so uint8 loses little there.
     saturations = {layer: SaturationObserver(layer) for layer in at_risk if layer.shape[1] % 2 == 0}
 
@@ -122,14 +135,6 @@ def _quantize_static_layers(
         region = IntegerRegion(model.graph, {layer.node: layer.grid for layer in layers})
     region.insert_quantizers(build, grids | heads.grids)
     return list(dict.fromkeys(layer.weight.layer.module for layer in unsigned))
-
-
-def _can_saturate(layer: StaticLayer) -> bool:
-    outputs, group_channels = layer.shape[:2]
-    groups = layer.node.attributes.get_int("group", 1)
-    is_depthwise = group_channels == 1 and groups == outputs and groups > 1
-    # onnxruntime's depthwise kernels add in 32 bits.
-    return not is_depthwise and not layer.weight.pairs_are_safe()
 
 
 def _uint8_note(modules: list[str]) -> str:

@@ -17,6 +17,9 @@ from runner.plugin_api import PackedWeight, row_count
 from .bits import store_bits
 from .graph import Array, Builder, Operand
 
+# Up to here, float32 holds every integer.
+_MAX_FLOAT_COUNT = 2**24
+
 
 class StoredWeight:
     """Offers a weight as `scale * (unscaled - zero_point)`, on its [rows, columns] matrix.
@@ -170,8 +173,10 @@ class StoredWeight:
         assert self.mask is not None
         build = self.build
         mask = store_bits(build, self.mask, 1, f"{self.name}.mask")
-        flat_mask = build.cast(build.reshape(mask, -1), np.int32)
-        kept_so_far = build.op("CumSum", flat_mask, np.int32(0))
+        # OpenVINO folds only a sum of floats, and without that the weight misses its kernels.
+        count_type = np.float32 if self.mask.sum() <= _MAX_FLOAT_COUNT else np.int32
+        flat_mask = build.cast(build.reshape(mask, -1), count_type)
+        kept_so_far = build.cast(build.op("CumSum", flat_mask, np.int32(0)), np.int32)
         # Before the first kept weight this is -1, which is a valid index too.
         flat_indices = build.op("Sub", kept_so_far, np.int32(1))
         indices = build.reshape(flat_indices, self.rows, self.columns)
@@ -213,10 +218,13 @@ class StoredWeight:
         if indices is not None:
             weight = build.op("Gather", weight, indices)
         if self.is_affine:
-            weight = build.cast(weight, np.float32)
-        if self.zero_point.any():
-            zero_point = build.cast(self._broadcast_zero_point(indices), np.float32)
-            weight = build.op("Sub", weight, zero_point)
+            # OpenVINO takes 8-bit codes that are cast straight to float for a dequantization. It
+            # then moves that past a Transpose or Split, and gets it wrong. This way it folds them.
+            centred = build.cast(weight, np.int32)
+            if self.zero_point.any():
+                zero_point = build.cast(self._broadcast_zero_point(indices), np.int32)
+                centred = build.op("Sub", centred, zero_point)
+            weight = build.cast(centred, np.float32)
         if self.packed.scale is not None:
             scale = self._broadcast(self.stored_scale, self.scale.shape, indices)
             weight = build.op("Mul", weight, scale)

@@ -1,10 +1,12 @@
 """Small models that between them use every kind of layer, and ways to look into their files."""
 
+import sys
 import tempfile
 from pathlib import Path
 
 import onnx
 import onnxruntime as ort
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
@@ -88,6 +90,24 @@ def distance(session, model, inputs):
     pairs = list(zip(session(inputs), expected, strict=True))
     assert all(a.shape == e.shape for a, e in pairs)
     return max(float((a - e).norm() / e.norm()) for a, e in pairs)
+
+
+def import_openvino():
+    sys.modules["openvino_telemetry"] = None
+    return pytest.importorskip("openvino")
+
+
+def in_openvino(file):
+    """A session on a file or its bytes, with OpenVINO's defaults on a CPU that lacks bfloat16."""
+    core = import_openvino().Core()
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    compiled = core.compile_model(core.read_model(file), "CPU", settings)
+
+    def run(inputs):
+        outputs = compiled([x.numpy() for x in tensors(inputs)])
+        return [torch.from_numpy(output) for output in outputs.to_tuple()]
+
+    return run
 
 
 def optimized_operators(path):

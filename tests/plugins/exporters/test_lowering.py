@@ -6,7 +6,13 @@ import torch
 from onnx import TensorProto, numpy_helper
 from torch import nn
 
-from tests.plugins.exporters.networks import Mixed, Residual, distance, optimized_operators
+from tests.plugins.exporters.networks import (
+    Mixed,
+    Residual,
+    distance,
+    in_openvino,
+    optimized_operators,
+)
 
 INT8 = {"quantize": {"bits": 8, "activation_bits": 8}}
 PRUNE = {"prune": {"sparsity": 0.75}}
@@ -46,6 +52,7 @@ def test_the_file_agrees_with_the_model_on_new_inputs(export, path, kind, name):
     assert distance(session, model, kind.batch(7)) < limit
     assert not any("did not fuse" in reason for reason in report.unfused.values())
     onnx.checker.check_model(path, full_check=True)
+    assert distance(in_openvino(path), model, kind.batch(7)) < limit
 
 
 @pytest.mark.parametrize("name", ["int8", "int8 asymmetric", "3 bits static", "prune int8"])
@@ -150,9 +157,10 @@ def test_weights_are_unsigned_only_where_signed_ones_would_saturate(export, path
 
 
 @pytest.mark.parametrize("inputs", ["sign", "heaviside"])
-def test_binary_inputs_and_their_padding_are_exact(export, inputs):
+def test_binary_inputs_and_their_padding_are_exact(export, path, inputs):
     model, report, session = export(Single, {"binarize": {"inputs": inputs}})
     x = Single.batch(4)
     x[:, :, 2] = 0
     assert distance(session, model, x) < EXACT
     assert "binary" in report.unfused["conv"]
+    assert distance(in_openvino(path), model, x) < EXACT

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from runner.compression.tensor.packed import PackedWeight
 from runner_plugins.exporters.onnx.graph import Builder, serialize, sort_and_prune
 from runner_plugins.exporters.onnx.storage import StoredWeight
+from tests.plugins.exporters.networks import in_openvino
 
 
 @st.composite
@@ -57,7 +58,9 @@ def decoded(data):
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(packed_weights())
 def test_the_file_decodes_to_exactly_the_packed_weight(packed):
-    assert torch.equal(decoded(written(packed, StoredWeight.floats)), packed.dequantize())
+    data = written(packed, StoredWeight.floats)
+    assert torch.equal(decoded(data), packed.dequantize())
+    assert torch.equal(in_openvino(data)([])[0], packed.dequantize())
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
