@@ -1,6 +1,6 @@
 """Report what onnxruntime made of each compressed module."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from runner.plugin_api import ExportReport
 
@@ -45,14 +45,7 @@ def build_report(
         module_kernels = kernels.setdefault(layer.module, [])
         if kernel not in module_kernels:
             module_kernels.append(kernel)
-
-    for weight in weights:
-        if weight.module in kernels:
-            continue
-        if weight.initializer is None:
-            unfused[weight.module] = "the model's forward does not use it, so it is not in the file"
-        else:
-            unfused[weight.module] = "no packed operator fits how the model uses its weight"
+    unfused |= reasons_without_layer(weights, kernels)
 
     if any("MatMulNBits" in names for names in kernels.values()):
         notes = [*notes, "MatMulNBits rounds its inputs to 8 bits, in blocks."]
@@ -66,6 +59,21 @@ def build_report(
         notes=notes,
         error=error,
     )
+
+
+def reasons_without_layer(
+    weights: Sequence[ExportedWeight], layer_modules: Container[str]
+) -> dict[str, str]:
+    """Say why a module has no layer in the graph, for each that is not in `layer_modules`."""
+    reasons = {}
+    for weight in weights:
+        if weight.module in layer_modules:
+            continue
+        if weight.initializer is None:
+            reasons[weight.module] = "the model's forward does not use it, so it is not in the file"
+        else:
+            reasons[weight.module] = "no packed operator fits how the model uses its weight"
+    return reasons
 
 
 def _packed_kernel(layer: GraphLayer, op_types: list[str]) -> str | None:
