@@ -17,6 +17,7 @@ from runner.plugin_api import (
     tensors,
 )
 
+from .attention import simplify_attention
 from .axes import dynamic_shapes, fix_narrowed_axes, name_axes
 from .failures import explain_failure
 from .graph import serialize
@@ -94,6 +95,7 @@ def trace(model: nn.Module, example: Inputs, signature: Signature) -> bytes:
                 value.const_value = None
                 traced.graph.inputs.append(value)
         optimize(traced)
+    simplify_attention(traced)
     assert program.exported_program is not None
     fix_narrowed_axes(traced.graph, program.exported_program.range_constraints, signature, example)
     name_axes(traced.graph, signature)
