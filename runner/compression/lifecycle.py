@@ -137,6 +137,7 @@ def attach(model: nn.Module, plan: Plan) -> Refit | None:
             methods=row.methods,
             skipped=row.skipped,
             note=row.note,
+            widths=row.widths,
         )
         set_status(model.get_submodule(row.name), status)
     for target in plan.targets:

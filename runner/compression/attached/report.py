@@ -35,6 +35,7 @@ class ModuleReport:
     skipped: str | None = None
     note: str | None = None
     choice: str | None = None
+    widths: tuple[int, ...] | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -61,7 +62,6 @@ class ModuleStatus:
     ) -> ModuleReport:
         """Make the module's row from this status and its figures. `size` is in bytes."""
         status = status_fields(self)
-        del status["widths"]
         return ModuleReport(
             name=name, type=kind, bits=bits, sparsity=sparsity, bytes=size, **status
         )
