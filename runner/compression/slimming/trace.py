@@ -1,7 +1,7 @@
 """Record the operations of one call of a model, as a graph that can be read and run again.
 
-This costs one forward pass, where `torch.export` takes seconds, so every batch and every trial of
-other widths can have its own graph. A convolution or a linear layer is one step.
+This costs less than a forward pass, where `torch.export` takes seconds, so every batch and
+every trial of other widths can have its own graph. A convolution or a linear layer is one step.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -27,6 +27,14 @@ from runner.compression.tensor.padding import Padding
 Key = tuple[str, str]
 
 _VALUE_READERS = {"tolist", "numpy", "item", "__array__", "__bool__", "__int__", "__float__"}
+# By operation: the position of its input, and the rank from which that begins with samples.
+_PRODUCTS = {
+    "linear": (0, 2),
+    "addmm": (1, 2),
+    "conv1d": (0, 3),
+    "conv2d": (0, 4),
+    "conv3d": (0, 5),
+}
 
 
 class UntraceableError(Exception):
@@ -196,9 +204,9 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        outputs = func(*args, **kwargs)
         if self._in_layer:
-            return outputs
+            return _without_arithmetic(func, args, kwargs)
+        outputs = func(*args, **kwargs)
         for tensor in _deciding_tensors(func, args):
             self.read(tensor)
         if tensors(outputs):
@@ -218,6 +226,21 @@ class _Recorder(TorchDispatchMode):
         computed = operation is None or any(value.computed for value in inputs)
         results = [self.add(tensor, computed) for tensor in tensors(outputs)]
         self._trace.steps.append(Step(operation, self._running[-1], args, kwargs, inputs, results))
+
+
+def _without_arithmetic(operation: Any, args: Any, kwargs: Any) -> Any:
+    """Return zeros in place of a layer's product, as nothing in a trace depends on its values.
+
+    The product of no samples still checks the shapes, and tells those of the result.
+    """
+    position, least_rank = _PRODUCTS.get(operation.overloadpacket.__name__, (None, 0))
+    if position is None or args[position].dim() < least_rank:
+        return operation(*args, **kwargs)
+    if not all(tensor.is_contiguous() for tensor in tensors(args)):  # The result's layout follows.
+        return operation(*args, **kwargs)
+    x = args[position]
+    empty = operation(*args[:position], x[:0], *args[position + 1 :], **kwargs)
+    return empty.new_zeros(len(x), *empty.shape[1:])
 
 
 def _deciding_tensors(operation: Any, args: Any) -> list[Tensor]:
