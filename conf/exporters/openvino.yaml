@@ -1,0 +1,2 @@
+openvino:
+  _target_: runner_plugins.exporters.openvino.OpenVinoExporter
