@@ -3,7 +3,7 @@
 Our own plugins keep to it too. `__all__` groups the names by the kind of plugin that needs them.
 """
 
-from runner.compression.attached.weights import compressed_weights
+from runner.compression.attached.weights import CompressedWeight, compressed_weights
 from runner.compression.lifecycle import detach
 from runner.compression.methods import (
     CalibrationStats,
@@ -105,6 +105,7 @@ __all__ = [  # noqa: RUF022
     "to_matrix",
     # Exporters
     "CheckedBatch",
+    "CompressedWeight",
     "ExportReport",
     "Exporter",
     "PreparedModel",

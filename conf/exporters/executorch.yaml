@@ -1,0 +1,2 @@
+executorch:
+  _target_: runner_plugins.exporters.executorch.ExecuTorchExporter
