@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.compression.attached.shadow import stacks_of
+from runner.compression.recipe.widths import untraced_notes
 from runner.exporting.contract import Exporter
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.runs.directory import RunDirectory
@@ -76,6 +77,7 @@ def about_the_packed_file(
     """Say what was lost on the way into the file, besides the score."""
     state = run.state()
     texts = [] if state is None else list(state.packed_notes)
+    texts += untraced_notes(packed_model)
     lost = dict(_lost_zeros(float_model, packed_model))
     if lost:
         name = next(iter(lost))

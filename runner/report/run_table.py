@@ -133,7 +133,7 @@ def show_plan(modules: Iterable[Any], predicted: int, float_bytes: int) -> None:
         rows.append(
             [name, module.type, module.rule, method, why, module.bits, sparsity, module.bytes]
         )
-        widths.append(" > ".join(map(str, getattr(module, "widths", None) or ())))
+        widths.append(" > ".join(map(str, module.widths or ())))
     if any(widths):
         headings.append("Width")
         rows = [[*row, width] for row, width in zip(rows, widths, strict=True)]

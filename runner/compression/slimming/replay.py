@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import attrs
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from runner.compression.attached.report import own_tensors
+from runner.compression.slimming.matrices import LayerMatrix
 from runner.compression.slimming.trace import Step, Trace, Value, plain_batch, record
 from runner.compression.tensor.calls import Inputs, leaves_and_structure, tensors
 
@@ -94,7 +96,7 @@ class Replay:
         if step.operation is None:
             self._calls[step.module] += 1
             # The trace has the operations of the layer's hooks as steps of their own.
-            outputs = self._model.get_submodule(step.module).forward(*args, **kwargs)
+            outputs = self._run_layer(self._model.get_submodule(step.module), args, kwargs)
         elif step.name == "lift_fresh":  # Later steps may write into a new tensor.
             outputs = torch.clone(*args)
         else:
@@ -104,3 +106,13 @@ class Replay:
             if self.trace.users[value][-1] == self.position:
                 self._live.pop(value, None)
         self.position += 1
+
+    def _run_layer(self, layer: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Leave zeros at the padding, which is often half of a batch of texts."""
+        real = None
+        if len(args) == 1 and LayerMatrix(layer).channel_axis == -1:
+            real = self.trace.padding.real_positions(args[0])
+        if real is None:
+            return layer.forward(*args, **kwargs)
+        values = layer.forward(args[0][real])
+        return values.new_zeros(*real.shape, values.shape[-1]).index_put_((real,), values)

@@ -69,7 +69,8 @@ def test_a_model_that_cannot_be_traced_gets_the_other_methods(project):
     (project / "branching.py").write_text(BRANCHING)
     recipe = ("optimization=slim", "optimization.global_config.quantize.bits=8")
     ended = run(project, *TOY, "model._target_=branching.Net", *recipe)
-    assert "No channels were removed, because the model can't be traced" in ended.output
+    note = "No channels were removed, because the model can't be traced"
+    assert any(note in own["text"] for own in ended.result["notes"])
     first = ended.result["modules"][0]
     assert first["methods"] == ["quantize"]
     assert "depends on the values that it computes" in first["note"]
