@@ -89,6 +89,8 @@ def _packed_kernel(layer: GraphLayer, op_types: list[str]) -> str | None:
 def _unfused_reason(layer: GraphLayer) -> str:
     if layer.node.op_type == "Gather":
         return "its table is decoded when the file loads"
+    if layer.weight.packed.codes is None and layer.weight.mask is None:
+        return "its weights are floats"
     reason = integer_unsupported_reason(layer)
     if layer.input is None and layer.weight.packed.column_scale is not None:
         return "its inputs are float"
