@@ -85,14 +85,20 @@ def _channel_sums(actual: Tensor, expected: Tensor, unrounded: Tensor, *, axis: 
     counted = expected.abs() < torch.finfo(expected.dtype).max / 2
     others = [other for other in range(expected.ndim) if other != axis]
 
-    def summed(values: Tensor, power: int) -> Tensor:
-        return values.where(counted, 0).double().pow_(power).sum(others)
-
     expected = expected.float()
+    values = expected.where(counted, 0)
+    # In units of the largest value, the powers fit float32. A language model's logits are too many
+    # for float64.
+    unit = float(values.abs().max()) or 1.0
+
+    def summed_squares(differences: Tensor) -> Tensor:
+        return differences.masked_fill_(~counted, 0).div_(unit).square_().sum(others).double()
+
+    squares = values.div_(unit).square_()
     parts = [
-        summed(expected, 2),
-        summed(expected, 4),
-        summed(actual - expected, 2),
-        summed(unrounded - expected, 2),
+        squares.sum(others).double() * unit**2,
+        squares.square_().sum(others).double() * unit**4,
+        summed_squares(actual - expected) * unit**2,
+        summed_squares(unrounded - expected) * unit**2,
     ]
     return torch.stack(parts, dim=1)
