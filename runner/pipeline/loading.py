@@ -5,6 +5,7 @@ from typing import TypeVar, overload
 
 from torch import nn
 
+from runner.compression.attached.shadow import uncompiled
 from runner.compression.format import file as packed_file
 from runner.compression.format.file import FilePath
 from runner.errors import UserError
@@ -24,6 +25,8 @@ def load(path: FilePath, model: nn.Module | None = None) -> nn.Module:
         model: a fresh float instance to fill and return, which may be on the meta device. Leave
             it out for a run of a built-in or Hugging Face model, which comes back in eval mode.
     """
+    if model is not None:
+        uncompiled(model)  # It refuses arguments in the wrong order.
     file = Path(path)
     if file.is_dir():
         file /= _PACKED_NAME

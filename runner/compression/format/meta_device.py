@@ -4,6 +4,7 @@ Tensors are replaced and never written into, so a `Snapshot` can undo all of it.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -27,39 +28,58 @@ def is_on_meta(model: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers()))
 
 
-def compute_unsaved_buffers(module: nn.Module, transformer: Any = None) -> None:
-    """Have each module compute its non-persistent buffers again, such as a rotary table.
+def compute_unsaved_buffers(model: nn.Module) -> None:
+    """Have the model compute its non-persistent buffers again, such as a rotary table.
 
-    A buffer stays on the meta device if its module can't. `transformer` is the nearest
-    Hugging Face model above `module`, which initializes all of its parts.
+    A buffer stays on the meta device if the model can't.
     """
+    unsaved = {
+        (module, name): buffer
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if name in module._non_persistent_buffers_set and buffer is not None and buffer.is_meta
+    }
+    if not unsaved:
+        return
+    initializers = list(_initializers(model))
+
+    def computed_from(start: int) -> list[Tensor]:
+        for (module, name), empty in unsaved.items():
+            module._buffers[name] = torch.full(empty.shape, start, dtype=empty.dtype)
+        for initialize in initializers:
+            # It raises if it reads a value of a tensor on the meta device.
+            with torch.no_grad(), suppress(RuntimeError):
+                initialize()
+        return [module.get_buffer(name) for module, name in unsaved]
+
+    # A buffer that depends on what it held before was skipped, or is random.
+    trials = zip(unsaved.items(), computed_from(0), computed_from(1), strict=True)
+    for ((module, name), empty), from_zeros, from_ones in trials:
+        module._buffers[name] = empty
+        if not from_ones.is_meta and torch.equal(from_zeros, from_ones):
+            module._buffers[name] = from_ones.to(empty.dtype)
+
+
+def _initializers(module: nn.Module, transformer: Any = None) -> Iterator[Callable[[], Any]]:
+    """Yield what initializes each module that has an unsaved buffer in it, children first.
+
+    `transformer` is the nearest Hugging Face model above `module`, which initializes its parts.
+    """
+    if not any(part._non_persistent_buffers_set for part in module.modules()):
+        return
     if _is_hugging_face_model(module):
         transformer = module
     for child in module.children():
-        compute_unsaved_buffers(child, transformer)
+        yield from _initializers(child, transformer)
 
-    unsaved = {
-        name: buffer
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-        if buffer.is_meta and name in module._non_persistent_buffers_set
-    }
     # An initializer also overwrites the saved tensors, which is harmless only on the meta device.
-    if not unsaved or not all(tensor.is_meta for tensor in tensors_in(module.state_dict())):
+    if not all(tensor.is_meta for tensor in tensors_in(module.state_dict())):
         return
-    initialize = getattr(module, "reset_parameters", None)
+    reset_parameters: Any = getattr(module, "reset_parameters", None)
     if transformer is not None:
-        initialize = partial(transformer._init_weights, module)
-    if initialize is None:
-        return
-
-    # A buffer that depends on what it held before was skipped, or is random.
-    from_zeros = _initialized(module, unsaved, initialize, start=0)
-    from_ones = _initialized(module, unsaved, initialize, start=1)
-    for name, empty in unsaved.items():
-        computed = from_ones[name]
-        if computed.is_meta or not torch.equal(from_zeros[name], computed):
-            computed = empty
-        module._buffers[name] = computed.to(empty.dtype)
+        yield partial(transformer._init_weights, module)
+    elif reset_parameters is not None:
+        yield reset_parameters
 
 
 def _is_hugging_face_model(module: nn.Module) -> bool:
@@ -68,20 +88,6 @@ def _is_hugging_face_model(module: nn.Module) -> bool:
         base.__name__ == "PreTrainedModel" and base.__module__.startswith("transformers.")
         for base in type(module).__mro__
     )
-
-
-def _initialized(
-    module: nn.Module, unsaved: Mapping[str, Tensor], initialize: Callable[[], Any], start: int
-) -> dict[str, Tensor]:
-    """Set the buffers to `start`, call the initializer, and return what it made of them."""
-    for name, empty in unsaved.items():
-        module._buffers[name] = torch.full(empty.shape, start, dtype=empty.dtype)
-    try:
-        with torch.no_grad():
-            initialize()
-    except RuntimeError:  # It has read a value of a tensor on the meta device.
-        return dict(unsaved)
-    return {name: module.get_buffer(name) for name in unsaved}
 
 
 def replace_state(model: nn.Module, values: Mapping[str, Tensor]) -> None:

@@ -129,6 +129,16 @@ def test_a_model_that_is_only_partly_on_the_meta_device_is_filled_too(tmp_path):
     assert torch.equal(runner.load(saved(original, tmp_path), model)(X), original(X))
 
 
+def test_a_parent_may_compute_the_buffer_of_its_child(tmp_path):
+    class Parent(Net):
+        def reset_parameters(self):
+            self.positions.table = torch.arange(8.0).cos()
+
+    original = Parent(Positions)
+    model = runner.load(saved(original, tmp_path), on_meta(Parent, Positions))
+    assert torch.equal(model(X), original(X))
+
+
 def held(model):
     """Each module's class and tensors, by identity."""
     return [
