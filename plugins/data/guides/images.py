@@ -54,7 +54,8 @@ def _processor_guide(request: GuideRequest) -> InputGuide:
     if len(sources) < len(names):
         return InputGuide(summary=summary)
     entries = ", ".join(f"{name!r}: processed[{source!r}]" for name, source in sources.items())
-    code = "from transformers import AutoImageProcessor\n" + _opening(request.info.input_shape)
+    shape = request.example[names[0]].shape[-3:]  # Every exported file takes this one.
+    code = "from transformers import AutoImageProcessor\n" + _opening(shape)
     code += _PROCESS.format(folder=folder, entries=entries)
     return InputGuide(summary=summary, code=code, packages=("pillow", "transformers"))
 

@@ -12,6 +12,7 @@ import runner
 from runner.compression.format import manifest
 from runner.compression.tensor.packed import PackedWeight
 from runner.errors import UserError
+from runner_plugins.models.cnn import CNN
 from tests.compression.zoo import Zoo, everywhere, mlp, normal, token_batches, zoo
 
 INT4 = everywhere(quantize={"bits": 4, "group_size": 8, "symmetric": False})
@@ -127,6 +128,26 @@ def test_a_model_that_is_only_partly_on_the_meta_device_is_filled_too(tmp_path):
     model.positions = Positions()
     model.head = nn.Linear(8, 8)
     assert torch.equal(runner.load(saved(original, tmp_path), model)(X), original(X))
+
+
+@pytest.mark.parametrize("mode", ["default", "cpu"])
+def test_a_slimmed_file_cuts_the_model_to_fit_and_a_wrong_width_leaves_it(tmp_path, mode):
+    def cnn(hidden=32):
+        return CNN((1, 8, 8), 3, channels=(16,), hidden=hidden).eval()
+
+    original = cnn()
+    x = normal(16, 1, 8, 8)
+    path = saved(original, tmp_path, everywhere(slim={"keep": 0.5}, quantize={}), [x])
+    with runner.change_mode(mode):
+        model = runner.load(path, on_meta(cnn))
+    assert model.fc.weight.shape == (16, 8 * 16)
+    torch.testing.assert_close(model(x), original(x))
+
+    other = on_meta(cnn, hidden=40)
+    before = held(other)
+    with pytest.raises(UserError, match="does not fit"):
+        runner.load(path, other)
+    assert held(other) == before and other.conv1.out_channels == 16
 
 
 def test_a_parent_may_compute_the_buffer_of_its_child(tmp_path):

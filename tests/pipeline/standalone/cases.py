@@ -138,6 +138,9 @@ CASES = {
     ),
     "digits": Case(lambda _: None, "model=resnet18 model.width=4 trainer.max_epochs=1", new_image),
     "arrays": Case(only_data(arrays), f"model=mlp {BUILT_IN} data=npz", new_array),
+    "slimmed": Case(
+        on_hub(tiny.tagger, tiny.lines), f"{HF} data=lines optimization=slim", NEW_LINE
+    ),
     "t5": Case(on_hub(tiny.t5, tiny.lines), f"{HF} data=lines", NEW_LINE),
     "causal": Case(on_hub(tiny.causal, tiny.lines), f"{HF} data=lines", NEW_LINE),
     "tagger": Case(on_hub(tiny.tagger, tiny.lines), f"{HF} data=lines", NEW_LINE),
@@ -187,7 +190,8 @@ def make_moved_run(case, root):
     case.make(project)
     # An exported palette computes in float, so its answers can be compared closely.
     words = ["optimization=palette4", "runtime.mode=default", "plugins=[offline]"]
-    run = command.run(project, *words, *case.words.split()).directory
+    by_key = {word.partition("=")[0]: word for word in (*words, *case.words.split())}
+    run = command.run(project, *by_key.values()).directory
     new, sample = case.new(root)
     shutil.copytree(run, root / "moved")
     shutil.rmtree(run / "model_files", ignore_errors=True)

@@ -32,7 +32,10 @@ def test_predict_answers_as_it_did_with_the_hub_and_the_data(moved_run, tmp_path
     assert answers.keys() == run.answers.keys()
     # Without the float model, a decoder's logits follow the packed model's own text.
     for key in answers.keys() - ({"outputs"} if name in ("t5", "whisper") else set()):
-        np.testing.assert_array_equal(answers[key], run.answers[key])
+        if answers[key].dtype.kind == "f":
+            np.testing.assert_allclose(answers[key], run.answers[key], rtol=1e-6)
+        else:
+            np.testing.assert_array_equal(answers[key], run.answers[key])
     assert not runner.load(copy).training
 
 

@@ -16,10 +16,22 @@ from tests import command
 from tests.pipeline.standalone.cases import EVERY_CASE, ODD_CLASSES, ODD_COLUMN
 
 WITHOUT_US = """
-import os, pickle, sys
+import importlib.util, os, pickle, sys
 
+class Hiding:
+    def __init__(self, finder):
+        self.finder = finder
+
+    def __getattr__(self, name):
+        return getattr(self.finder, name)
+
+    def find_spec(self, name, *others):
+        if name not in ("runner", "runner_plugins", "torch"):
+            return self.finder.find_spec(name, *others)
+
+sys.meta_path[:] = map(Hiding, sys.meta_path)
+assert importlib.util.find_spec("runner") is None
 os.environ["HF_HUB_OFFLINE"] = "1"
-sys.modules.update(runner=None, runner_plugins=None, torch=None)
 as_written, with_sample, path = sys.argv[1:]
 exec(as_written, {})
 exec(with_sample, names := {})
