@@ -133,11 +133,11 @@ class Context:
         return RecipeSearch(
             config=self.search_config,
             own_rules=self.recipe,
-            settings=self.settings,
-            mode=self.mode,
-            folder=self.run.search,
-            workload=self.workload,
+            run=self.run,
+            fitter=self.fitter,
             scorer=self.scorer,
+            exporters=self.exporters,
+            backends=self.backends,
             planned_bytes=self.plan.bytes,
         )
 

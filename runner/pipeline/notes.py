@@ -166,8 +166,8 @@ def _lost_speed(result: Result) -> Iterator[Note]:
         yield Note(
             f"The compressed model is slower than float {result.baseline.backend} here: "
             f"{fastest.file} takes {1 / fastest.speedup:.2f} times as long. Small layers gain "
-            "little from kernels. If speed is the goal, try optimization=auto "
-            "optimization.minimize=latency, or time the benchmark.batch_size that you will use.",
+            "little from kernels. If speed is the goal, try optimization=fast, or time the "
+            "benchmark.batch_size that you will use.",
             "slower",
         )
     unsteady = [file.file for file in counted if file.unsteady]

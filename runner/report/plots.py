@@ -21,6 +21,8 @@ _SMALL_CHART = (310, 185)
 _SEARCH_CHART = (560, 260)
 _MOST_CURVE_CHARTS = 6
 _MOST_FLOAT_LEVELS = 3
+# By whether the recipes are fine-tuned.
+_CURVE_COLOURS = {False: "c0", True: "c2"}
 
 
 def _size_tick(size: float) -> str:
@@ -155,13 +157,39 @@ def search_curve(search: ReportedSearch, metric: str) -> Chart | None:
         if recipe.chosen:
             dots.append(_search_dot(recipe, ".4f", style="c1", label="chosen"))
         else:
-            dots.append(_search_dot(recipe, ".4f", style="c0"))
+            dots.append(_search_dot(recipe, ".4f", style=_CURVE_COLOURS[recipe.finetuned]))
     levels = []
     if math.isfinite(search.float_model.value):
         dots.append(_search_dot(search.float_model, ".4f", style="float", label="float"))
         levels.append(search.float_model.value)
-    line = Line([(recipe.bytes, recipe.value) for recipe in search.recipes], "curve c0")
+    untrained = [recipe for recipe in search.recipes if not recipe.finetuned]
+    line = Line([(recipe.bytes, recipe.value) for recipe in untrained], "curve c0")
     return chart(_SIZE_AXIS, Axis(f"validation {metric}"), dots, [line], levels, _SEARCH_CHART)
+
+
+def speed_curve(search: ReportedSearch, metric: str) -> Chart | None:
+    """Plot the validation score of each file that the search raced against its speed-up."""
+    dots = []
+    points: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
+    for recipe in search.recipes:
+        if recipe.speedup is None:
+            continue
+        points[recipe.finetuned].append((recipe.speedup, recipe.value))
+        tip = f"{recipe.label}: {recipe.value:.4f} at {recipe.speedup:.2f}x"
+        dot = Dot(x=recipe.speedup, y=recipe.value, tip=tip, style=_CURVE_COLOURS[recipe.finetuned])
+        if recipe.chosen:
+            dots.insert(0, attrs.evolve(dot, style="c1", label="chosen"))
+        else:
+            dots.append(dot)
+    levels = []
+    score = search.float_model.value
+    if math.isfinite(score):
+        dots.append(Dot(x=1.0, y=score, tip=f"float: {score:.4f}", style="float", label="float"))
+        levels.append(score)
+    lines = [
+        Line(sorted(own), f"curve {_CURVE_COLOURS[finetuned]}") for finetuned, own in points.items()
+    ]
+    return chart(_SPEED_AXIS, Axis(f"validation {metric}"), dots, lines, levels, _SEARCH_CHART)
 
 
 def sensitivity(module: ModuleSensitivity) -> Chart | None:

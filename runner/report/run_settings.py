@@ -46,7 +46,8 @@ def _describe_recipe(identity: Identity) -> str:
     is_search = any(key.startswith(_CANDIDATES) for key in identity)
     words = []
     if is_search:
-        words.append("auto")
+        is_fast = any(key.startswith(f"{_CANDIDATES}.speed.") for key in identity)
+        words.append("fast" if is_fast else "auto")
     for key, value in identity.items():
         if not key.startswith("optimization.") or key.startswith(_CANDIDATES):
             continue

@@ -17,6 +17,8 @@ class SearchPoint:
     bytes: int
     value: float
     chosen: bool
+    speedup: float | None = None
+    finetuned: bool = False
 
 
 @attrs.frozen
@@ -29,13 +31,29 @@ class ModuleSensitivity:
 
 
 @attrs.frozen
+class GroupWidth:
+    """Layers whose outputs are coupled, and how many channels or heads they have."""
+
+    layers: list[str]
+    unit: str
+    before: int
+    after: int
+
+
+@attrs.frozen
 class ReportedSearch:
-    """A finished search. `met` says whether the chosen recipe keeps the budget."""
+    """A finished search. `met` says whether the chosen recipe keeps the budget.
+
+    Attributes:
+        timed_file: the file whose speed it aimed at, if it did.
+    """
 
     met: bool
     float_model: SearchPoint
     recipes: list[SearchPoint]
     modules: list[ModuleSensitivity]
+    widths: list[GroupWidth] = attrs.field(factory=list)
+    timed_file: str | None = None
 
 
 def read_search(path: Path) -> ReportedSearch | None:
@@ -44,17 +62,37 @@ def read_search(path: Path) -> ReportedSearch | None:
         return None
     content = json_files.read(path)
     recipes = [_recipe(entry) for entry in content["curve"]]
+    # A search for speed leaves a module without a choice if no candidate makes it faster.
+    modules = content["modules"]
+    timed_file = None
+    if "timing" in content:
+        modules = [module for module in modules if len(module["candidates"]) > 1]
+        timed_file = str(content["timing"]["file"] or "the packed file")
     return ReportedSearch(
         met=bool(content["met"]),
         float_model=_point("float", content["baseline"], "val_score", chosen=False),
         recipes=[recipe for recipe in recipes if math.isfinite(recipe.value)],
-        modules=[_sensitivity(module) for module in content["modules"]],
+        modules=[_sensitivity(module) for module in modules],
+        widths=[_group_width(group) for group in content.get("widths", [])],
+        timed_file=timed_file,
     )
 
 
 def _recipe(entry: dict[str, Any]) -> SearchPoint:
     label = "meets the budget" if entry["met"] else "misses the budget"
-    return _point(label, entry, "val_score", chosen=entry["chosen"])
+    finetuned = bool(entry.get("finetuned"))
+    if finetuned:
+        label = f"fine-tuned, {label}"
+    point = _point(label, entry, "val_score", chosen=entry["chosen"])
+    speedup = entry.get("speedup")
+    if speedup is not None and not 0 < speedup < math.inf:
+        raise ValueError(f"a recipe's speedup is {speedup}")
+    return attrs.evolve(point, speedup=speedup, finetuned=finetuned)
+
+
+def _group_width(group: dict[str, Any]) -> GroupWidth:
+    layers = [str(name) for name in group["layers"]]
+    return GroupWidth(layers, str(group["unit"]), int(group["before"]), int(group["after"]))
 
 
 def _sensitivity(module: dict[str, Any]) -> ModuleSensitivity:

@@ -172,13 +172,20 @@ class Timing:
 
 @frozen(kw_only=True)
 class BudgetCheck:
-    """Whether the packed model keeps the budget of `optimization=auto`, on validation data."""
+    """Whether the run keeps the budget of its search.
+
+    Attributes:
+        drop: of the packed model, on validation data.
+        speedup: of the file whose speed the search aimed at, if it did.
+    """
 
     max_drop: float | None
     max_bytes: int | None
+    min_speedup: float | None = None
     minimize: str
     met: bool
     drop: float | None
+    speedup: float | None = None
     noise: float | None
     summary: list[str]
 

@@ -1,7 +1,7 @@
 """Choose one option for each unit: a multiple-choice knapsack, solved by HiGHS."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
@@ -29,6 +29,16 @@ class Option:
     divergence: float
     probed: bool = False
     layer_ms: float | None = None
+
+
+class Allocator(Protocol):
+    """What a search asks of its options. `OptionTable` explains the methods."""
+
+    def total(self, choice: Choice, quantity: str) -> float: ...
+
+    def least(self, *quantities: str) -> Choice: ...
+
+    def best(self, goal: str, **limits: float) -> Choice | None: ...
 
 
 @attrs.frozen

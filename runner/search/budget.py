@@ -1,8 +1,13 @@
 """The limits that a search has to keep, and what to tell the user about them."""
 
+import math
+
 import attrs
 
 from runner.search.budget_search import Trial
+
+# Two races of one file differ by a few percent, and the run's last race has to show the speed too.
+RACE_MARGIN = 1.04
 
 
 @attrs.frozen(kw_only=True)
@@ -12,6 +17,7 @@ class Budget:
     max_drop: float | None
     max_bytes: int | None
     minimize: str
+    min_speedup: float | None = None
 
     def __str__(self) -> str:
         limits = []
@@ -19,15 +25,24 @@ class Budget:
             limits.append(f"a drop of {self.max_drop:.4g}")
         if self.max_bytes is not None:
             limits.append(f"{self.max_bytes} bytes")
+        if self.min_speedup is not None:
+            limits.append(f"a speed of {self.min_speedup:.4g}x")
         return " and ".join(limits)
 
-    def breaches(self, drop: float, file_bytes: int, metric: str) -> list[str]:
-        """Describe each limit that a model with this drop and this size breaks."""
+    def breaches(
+        self, drop: float, file_bytes: int, metric: str, speedup: float | None = None
+    ) -> list[str]:
+        """Describe each limit that a model with this drop, size and speed breaks."""
         found = []
         if self.max_drop is not None and not drop <= self.max_drop:
             found.append(f"validation {metric} is worse by {drop:.4g}, over {self.max_drop:.4g}")
         if self.max_bytes is not None and file_bytes > self.max_bytes:
             found.append(f"the file takes {file_bytes} bytes, over {self.max_bytes}")
+        if self.min_speedup is not None:
+            if speedup is None:
+                found.append("there is no file whose speed counts")
+            elif speedup < self.min_speedup:
+                found.append(f"the speed is {speedup:.2f}x, under {self.min_speedup:.4g}x")
         return found
 
     def noise_warnings(self, noise: float | None) -> list[str]:
@@ -56,6 +71,19 @@ class Budget:
                     f"met: optimization.max_drop={nearest.drop}."
                 )
             within = f" within a drop of {self.max_drop:.4g}"
+        if self.min_speedup is not None:
+            speedup = nearest.speedup or 0.0
+            reachable = math.floor(100 * speedup / RACE_MARGIN) / 100
+            advice = "No recipe is clearly faster than the float model."
+            if reachable > 1:
+                advice = (
+                    f"The nearest budget that can be met is optimization.min_speedup={reachable}."
+                )
+            return (
+                f"optimization.min_speedup: {self.min_speedup:.4g} can't be met. The fastest file"
+                f"{within} is {speedup:.2f} times as fast as the float model, with validation "
+                f"{metric} {nearest.val_score:.4f}. {advice}"
+            )
         return (
             f"optimization.max_bytes: {self.max_bytes} can't be met. The smallest file{within} "
             f"takes {outcome}. The nearest budget that can be met is "

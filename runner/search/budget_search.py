@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from runner.search.allocation import Choice, OptionTable
+from runner.search.allocation import Allocator, Choice, OptionTable
 
 # Once a recipe keeps the budget, no more than this many are built in all; or twice as many, while
 # the nearest that does not keep it has over `_WIDE_GAP` times its divergence.
@@ -26,7 +26,12 @@ _NEIGHBOUR_FACTOR = 2.0
 
 @attrs.frozen(kw_only=True)
 class Trial:
-    """A whole recipe that was built. `drop` is infinite if its score is not a number."""
+    """A whole recipe that was built. `drop` is infinite if its score is not a number.
+
+    Attributes:
+        speedup: of its file over the float model, if the two were raced. `layer_ms` is then the
+            time of that whole file.
+    """
 
     choice: Choice
     bytes: int
@@ -34,6 +39,8 @@ class Trial:
     drop: float
     divergence: float
     layer_ms: float | None = None
+    speedup: float | None = None
+    finetuned: bool = False
 
 
 @attrs.frozen
@@ -55,7 +62,9 @@ def cautious_drop(trial: Trial, trials: Sequence[Trial]) -> float:
     neighbours = [
         other
         for other in trials
-        if lowest <= other.divergence <= highest and math.isfinite(other.drop)
+        if lowest <= other.divergence <= highest
+        and math.isfinite(other.drop)
+        and other.finetuned == trial.finetuned
     ]
     pooled_divergence = sum(other.divergence for other in neighbours)
     if pooled_divergence == 0:
@@ -65,18 +74,22 @@ def cautious_drop(trial: Trial, trials: Sequence[Trial]) -> float:
 
 
 def within_drop(
-    table: OptionTable,
+    table: Allocator,
     attempt: Attempt,
     allowed: float,
     *,
     start: float,
     goal: str = "bytes",
     max_bytes: float = math.inf,
+    most_trials: float = math.inf,
 ) -> SearchResult:
-    """Find the least `goal` with a drop of at most `allowed`. Try the divergence `start` first."""
+    """Find the least `goal` with a drop of at most `allowed`. Try the divergence `start` first.
+
+    It ends after `most_trials` recipes, even if none of them keeps the budget.
+    """
     search = _DropSearch(table, attempt, allowed, goal, max_bytes)
     limit: float | None = start
-    while limit is not None:
+    while limit is not None and search.trial_count < most_trials:
         search.try_limit(limit)
         limit = search.next_limit()
     return search.result()
@@ -86,7 +99,7 @@ class _DropSearch:
     """Brackets the largest limit on the divergence whose recipe keeps the allowed drop."""
 
     def __init__(
-        self, table: OptionTable, attempt: Attempt, allowed: float, goal: str, max_bytes: float
+        self, table: Allocator, attempt: Attempt, allowed: float, goal: str, max_bytes: float
     ) -> None:
         self._table = table
         self._attempt = attempt
@@ -102,6 +115,10 @@ class _DropSearch:
         # What the last file held besides the units' weights.
         self._overhead_bytes = 0.0
         self._failures_in_a_row = 0
+
+    @property
+    def trial_count(self) -> int:
+        return len(self._trials)
 
     def try_limit(self, limit: float) -> None:
         """Build and score the best recipe within a divergence of `limit`, unless it is known."""
@@ -132,7 +149,8 @@ class _DropSearch:
         return self._relax(low)
 
     def result(self) -> SearchResult:
-        chosen = self._best_trial() or self._trials[self._most_exact]
+        most_exact = min(self._trials.values(), key=lambda trial: trial.divergence)
+        chosen = self._best_trial() or self._trials.get(self._most_exact, most_exact)
         met = self._passes(chosen) and chosen.bytes <= self._max_bytes
         return SearchResult(list(self._trials.values()), chosen, met)
 

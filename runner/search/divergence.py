@@ -50,11 +50,11 @@ class FloatReference:
             values = torch.cat([summary[0].flatten() for summary in self._summaries])
             self._variance = float(values.var(correction=0)) or 1.0
 
-    def divergence(self) -> float:
-        """Run the model as it is now, and return its mean divergence from the float outputs."""
+    def divergence(self, other: nn.Module | None = None) -> float:
+        """Run the model as it is now, or `other`, and return the mean divergence from float."""
         with torch.no_grad():
             parts = [
-                self._distances(self._outputs(batch), summary)
+                self._distances(self._outputs(batch, other), summary)
                 for batch, summary in zip(self._batches, self._summaries, strict=True)
             ]
         mean = float(torch.cat(parts).mean())
@@ -101,11 +101,12 @@ class FloatReference:
             if 0 < float(sums.rows.sum()) < math.inf
         }
 
-    def _outputs(self, batch: Inputs) -> Tensor:
+    def _outputs(self, batch: Inputs, other: nn.Module | None = None) -> Tensor:
         """Run the model, and return logits as [positions, classes] or values as [values, 1]."""
         # A model that samples must draw the same numbers each time.
         seed_torch(0)
-        outputs = main_output(call(self._model, batch)).float()
+        model = self._model if other is None else other
+        outputs = main_output(call(model, batch)).float()
         if not self._has_classes:
             return outputs.reshape(-1, 1)
         outputs = by_channel(outputs, self._form.axis)

@@ -1,5 +1,6 @@
 """Probe the float model: fit a method on some training batches, and judge it on later ones."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -31,7 +32,7 @@ Rules = Sequence[ModuleOptimizationConfig]
 
 # The work that probing may take, in operations rather than seconds, so that it is reproducible.
 _FLOPS_PER_PROBE = 3e10
-_FLOPS_IN_ALL = 1.5e12
+FLOPS_IN_ALL = 1.5e12
 _MAX_BATCHES = 8
 _MAX_PROBES = 8
 # Hessians are held for this many bytes at a time, or for the model's own bytes if that is more.
@@ -71,12 +72,9 @@ class SensitivityProber:
         self._calibration = data.calibration
         self._candidates = candidates
 
-        batch_flops = _count_flops(model, next(iter(data.calibration)))
-        batch_count = min(max(int(_FLOPS_PER_PROBE // batch_flops), 1), _MAX_BATCHES)
-        self._probes_in_all = _FLOPS_IN_ALL / (batch_flops * batch_count)
-        batches = data.train.head(data.calibration.count + batch_count)
-        last_batches = deque(batches, maxlen=batch_count)
-        self._held_out = [data.inputs(batch) for batch in last_batches]
+        batch_flops = count_flops(model, next(iter(data.calibration)))
+        self._probes_in_all = FLOPS_IN_ALL / (batch_flops * _probe_batch_count(batch_flops))
+        self._held_out = held_out_batches(data, batch_flops)
         self._reference = FloatReference(model, self._held_out, data.outputs)
 
         units = find_units(model)
@@ -101,7 +99,9 @@ class SensitivityProber:
     def calibrate(self, units: Sequence[Unit]) -> Iterator[tuple[Unit, list[CalibratedWeight]]]:
         """Yield each unit with its calibrated weights. Empty that list to free their Hessians."""
         model_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
-        max_bytes = max(_LAYER_GROUP_BYTES, model_bytes)
+        max_bytes: float = max(_LAYER_GROUP_BYTES, model_bytes)
+        if not any(map(_uses_hessians, self._candidates)):
+            max_bytes = math.inf
         for layer_group in layer_groups(units, _hessian_bytes, max_bytes):
             yield from self._calibrate_group(layer_group)
 
@@ -128,7 +128,9 @@ class SensitivityProber:
         self, units: Sequence[Unit]
     ) -> Iterator[tuple[Unit, list[CalibratedWeight]]]:
         """Measure two Hessians for each weight: one to fit methods on, and one to judge them."""
-        requests = self._hessian_requests(units)
+        requests = {}
+        if any(map(_uses_hessians, self._candidates)):
+            requests = self._hessian_requests(units)
         requested = list(requests.values())
         fitting = Calibrator(self._model, self._calibration, None)
         with self._observing_inputs(units):
@@ -211,7 +213,18 @@ class SensitivityProber:
         return latent(self._model.get_submodule(sites[0].module), sites[0].parameter)
 
 
-def _count_flops(model: nn.Module, inputs: Inputs) -> int:
+def held_out_batches(data: ProbeData, batch_flops: int) -> list[Inputs]:
+    """Return the inputs that a probe runs on: the training batches after those of calibration."""
+    count = _probe_batch_count(batch_flops)
+    last_batches = deque(data.train.head(data.calibration.count + count), maxlen=count)
+    return [data.inputs(batch) for batch in last_batches]
+
+
+def _probe_batch_count(batch_flops: int) -> int:
+    return min(max(int(_FLOPS_PER_PROBE // batch_flops), 1), _MAX_BATCHES)
+
+
+def count_flops(model: nn.Module, inputs: Inputs) -> int:
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         call(model, inputs)
     return max(counter.get_total_flops(), 1)
@@ -222,6 +235,17 @@ def _observe_input(observer: InputTransform, _: nn.Module, args: Any, kwargs: An
     if x.is_nested:
         x = torch.cat(x.unbind())
     observer.observe(x)
+
+
+def changes_inputs(rule: ModuleOptimizationConfig) -> bool:
+    codec = codec_of(rule)
+    return codec is not None and codec.input_transform() is not None
+
+
+def _uses_hessians(rule: ModuleOptimizationConfig) -> bool:
+    """A rule that changes inputs is always probed, so it needs no Hessian for an estimate."""
+    is_fitted_on_one = any("hessian" in method.needs() for method in rule.methods.values())
+    return is_fitted_on_one or not changes_inputs(rule)
 
 
 def _gives_hessian(site: Site) -> bool:

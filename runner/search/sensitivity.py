@@ -18,8 +18,8 @@ from runner.console.progress import track
 from runner.runs.pareto import pareto_front
 from runner.search.allocation import Option
 from runner.search.cache import MeasurementCache
-from runner.search.estimates import CalibratedWeight, codec_of
-from runner.search.probes import ProbeData, Rules, SensitivityProber
+from runner.search.estimates import CalibratedWeight
+from runner.search.probes import ProbeData, Rules, SensitivityProber, changes_inputs
 from runner.search.units import Unit
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def _measure_options(
         estimates.append(max(estimate, _MIN_ESTIMATE))
 
     # 2. Probe the rules that the allocation is most likely to want, and correct the others.
-    changing_inputs = [index for index, rule in enumerate(rules) if _changes_inputs(rule)]
+    changing_inputs = [index for index, rule in enumerate(rules) if changes_inputs(rule)]
     usual_divergence = prober.weight_share(unit) * _USUAL_DIVERGENCE
     probes: dict[int, float] = {}
     for _ in range(prober.probe_count(unit)):
@@ -109,11 +109,6 @@ def _measure_options(
     float_bytes = sum(weight.parameter.nbytes for weight in weights)
     options.append(Option(rule=None, bytes=float_bytes, divergence=0.0))
     return sorted(options, key=lambda option: option.bytes)
-
-
-def _changes_inputs(rule: ModuleOptimizationConfig) -> bool:
-    codec = codec_of(rule)
-    return codec is not None and codec.input_transform() is not None
 
 
 def _next_probe(

@@ -43,10 +43,10 @@ class AgreementScorer(Scorer):
     def remember_float(self, model: nn.Module) -> None:
         self._float_model = weakref.ref(model)
 
-    def metrics(self, model: nn.Module, split: Split) -> dict[str, float]:
+    def metrics(self, model: nn.Module, split: Split, *, on_cpu: bool = False) -> dict[str, float]:
         if self.batch_count(split) == 0:
             return {}
-        agreement = self._answer(model, split, self.device)[1]
+        agreement = self._answer(model, split, CPU if on_cpu else self.device)[1]
         return {
             f"{split}_agreement": agreement.mean,
             f"{split}_worst_agreement": agreement.worst,

@@ -75,9 +75,9 @@ class Scorer:
         """Where scores are computed. Every model is back on the CPU after it has been scored."""
         return self._trainers.device()
 
-    def metrics(self, model: nn.Module, split: Split) -> dict[str, float]:
+    def metrics(self, model: nn.Module, split: Split, *, on_cpu: bool = False) -> dict[str, float]:
         """Return the model's metrics, with the one that judges it also under "score"."""
-        return self._run_loop(as_lightning(model, self._workload), split, on_cpu=False)
+        return self._run_loop(as_lightning(model, self._workload), split, on_cpu=on_cpu)
 
     def validation_score(self, model: nn.Module) -> float | None:
         return self.metrics(model, "val").get("score")

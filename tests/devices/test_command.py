@@ -26,6 +26,7 @@ CANDIDATES = (
 WORK = {
     "auto": {"calibration", "compensation", "kmeans", "probes", "estimates"},
     "binary": {"calibration", "training"},
+    "fast": {"calibration", "probes", "training"},
     "int4": {"calibration", "compensation"},
     "int4_qat": {"calibration", "training"},
     "int4_round": set(),
@@ -78,6 +79,8 @@ def preset_arguments(preset, folder):
             f"optimization.candidates.size={CANDIDATES}",
             "optimization.max_drop=0.05",
         )
+    if preset == "fast":
+        return (*arguments, "optimization.max_drop=1", "optimization.finetune.epochs=1")
     return arguments
 
 

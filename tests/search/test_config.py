@@ -51,3 +51,36 @@ def test_the_default_drop_is_a_share_of_the_score(auto, keys, allowed):
 def test_bad_settings_are_refused(auto, keys, message):
     with pytest.raises(UserError, match=message):
         read(auto | keys)
+
+
+@pytest.fixture(scope="module")
+def fast():
+    return resolved(runner.compose(["optimization=fast"]))["optimization"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "allowed"),
+    [({}, 0.4), ({"min_speedup": 3}, None), ({"min_speedup": 3, "max_drop": 1}, 1)],
+)
+def test_a_speed_alone_sets_no_drop(fast, keys, allowed):
+    assert read(fast | keys)[1].allowed_drop(40.0) == allowed
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"min_speedup": 1}, "optimization.min_speedup: 1.0 is out of range"),
+        ({"min_speedup": "3x"}, 'optimization.min_speedup: "3x" is not a number'),
+        ({"min_sped_up": 3}, 'Did you mean "min_speedup"'),
+        ({"max_bytes": 1000}, "use optimization=auto optimization.minimize=latency"),
+        ({"candidates": {"speed": [{"slim": {"keep": 0.5}}]}}, "the search chooses the widths"),
+        ({"candidates": {"speed": [{"slim": {}, "quantize": {}}]}}, "once, alone"),
+        ({"candidates": {"speed": [{"slim": {}}, {"slim": {}}]}}, r"speed\.1\.slim"),
+        ({"candidates": {"size": [{"slim": {}}]}}, "only optimization=fast chooses widths"),
+        ({"candidates": {"size": [{"quantize": {}}]}, "min_speedup": 2}, "Use optimization=fast"),
+        ({"candidates": None, "min_speedup": 2}, "Use optimization=fast"),
+    ],
+)
+def test_bad_settings_for_speed_are_refused(fast, keys, message):
+    with pytest.raises(UserError, match=message):
+        read(fast | keys)

@@ -10,6 +10,7 @@ template: |
   runner task=plan optimization=int4        what would happen to each module
   runner optimization=int4 +optimization.module_name_configs.head.quantize.bits=8
   runner optimization=auto optimization.max_drop=0.005
+  runner optimization=fast optimization.min_speedup=2
   runner -m optimization=int8,int4,palette4,prune seed=0,1,2
   runner --config-dir my_conf model=mine data=npz data.path=d.npz weights=w.pt trainer.max_epochs=0
 

@@ -5,21 +5,19 @@ import logging
 import torch
 from torch import nn
 
-from runner.compression.lifecycle import compress, finalize
 from runner.compression.recipe.config import OptimizationConfig
-from runner.compression.recipe.passes import apply_passes
 from runner.compression.runtime.modes import RuntimeMode, change_mode
 from runner.compression.tensor.calls import tensors
 from runner.data.batches import seed_everything
 from runner.exporting.check import output_error
 from runner.pipeline.saved_models import SavedModels, save_packed
+from runner.pipeline.stages.finetune import finetune, is_finetuned
 from runner.pipeline.stages.search import RecipeSearch
+from runner.pipeline.stages.trials import compress_float
 from runner.runs import digests
-from runner.runs.checkpoints import files
-from runner.runs.checkpoints.decision import CheckpointInfo, StartPoint
+from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.runs.directory import RunDirectory
 from runner.runs.result import Outcome
-from runner.training.fit import Fit, recipe_model
 from runner.training.fitter import Fitter
 from runner.workload.workload import Workload
 
@@ -57,11 +55,10 @@ def _search_and_pack(
     run: RunDirectory, baseline: CheckpointInfo | None, search: RecipeSearch, fitter: Fitter
 ) -> Outcome:
     outcome: Outcome = "resumed" if run.search.exists() else "ran"
-    finetune = search.own_rules.finetune
     with search.running(baseline) as found:
-        if finetune.epochs or finetune.from_start:
+        if is_finetuned(search.own_rules) and not found.is_final:
             recipe = OptimizationConfig.from_dict(found.recipe.as_dict())
-            recipe.finetune = finetune
+            recipe.finetune = search.own_rules.finetune
             finetuned, _ = _pack(run, baseline, recipe, fitter)
             if search.accepts(finetuned, run.packed.stat().st_size):
                 search.write_recipe(recipe)
@@ -77,16 +74,13 @@ def _pack(
     """Compress and save the model, and check that the file gives it back."""
     workload = fitter.workload
     outcome: Outcome = "ran"
-    if recipe.finetune.epochs or recipe.finetune.from_start:
-        model, outcome = _finetune(run, baseline, recipe, fitter)
+    if is_finetuned(recipe):
+        model, outcome = finetune(run.finetune, baseline, recipe, fitter)
     else:
         log.info("Compressing")
-        device = fitter.trainers.device()
         with change_mode(RuntimeMode.DEFAULT):
             model = workload.models.load(baseline)
-            # Data without a training split gives `compress` no batch to watch.
-            apply_passes(model, recipe, [workload.samples.example(2)])
-            compress(model.to(device).eval(), recipe, workload.samples.calibration(device))
+            compress_float(model, recipe, workload, fitter.trainers.device())
     save_packed(model.cpu(), run.packed, workload.data)
 
     saved_outputs = _repeatable_outputs(model, workload)
@@ -106,31 +100,3 @@ def _pack(
 def _repeatable_outputs(model: nn.Module, workload: Workload) -> list[torch.Tensor]:
     seed_everything(0)  # A model that samples must draw the same numbers each time.
     return tensors(workload.samples.try_model(model))
-
-
-def _finetune(
-    run: RunDirectory, baseline: CheckpointInfo | None, recipe: OptimizationConfig, fitter: Fitter
-) -> tuple[nn.Module, Outcome]:
-    """The model is read back from the last checkpoint, so a restart can't change it."""
-    newest = max(files.scan(run.finetune), key=lambda saved: saved.next, default=None)
-    outcome: Outcome = "ran"
-    position = StartPoint("scratch")
-    if newest is not None:
-        outcome = "resumed"
-        position = StartPoint("own", newest, *newest.next)
-    fit = Fit(
-        stage="finetune",
-        start=position,
-        last_epoch=recipe.finetune.epochs or fitter.settings.max_epochs,
-        folder=run.finetune,
-        score=fitter.score,
-        recipe=recipe.as_dict(),
-        baseline=baseline,
-    )
-
-    if newest is None or not (newest.stopped or position.epoch > fit.last_epoch):
-        log.info("Fine-tuning at epoch %d, batch %d", position.epoch, position.batch)
-        newest = fitter.run_fit(fit)
-    model = recipe_model(fitter.workload, fit, newest, fitter.trainers.device())
-    finalize(model.eval())
-    return model, outcome

@@ -1,38 +1,41 @@
-"""The search from start to end: measure each module, choose, check, and write down the outcome."""
+"""The search from start to end: measure the options, choose, check, and write down the outcome."""
 
 import logging
 import math
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import attrs
-from rich import filesize
 from torch import nn
 
 from runner.compression.attached.edits import undone_afterwards
-from runner.compression.recipe.config import (
-    FinetuneConfig,
-    ModuleOptimizationConfig,
-    OptimizationConfig,
-)
+from runner.compression.recipe.config import OptimizationConfig
 from runner.compression.recipe.passes import apply_passes
 from runner.compression.runtime.modes import RuntimeMode, change_mode
-from runner.config.settings import Settings
 from runner.errors import UserError
-from runner.pipeline.stages.trials import Trials
+from runner.exporting.contract import Exporter
+from runner.pipeline.stages.attempts import Attempts
+from runner.pipeline.stages.backends import Backends
+from runner.pipeline.stages.finetune import is_finetuned
+from runner.pipeline.stages.search_finetuning import PlannedFinetuning, plan_finetuning
+from runner.pipeline.stages.search_space import SpaceMeasurer
+from runner.pipeline.stages.trial_races import TrialRaces
+from runner.pipeline.stages.trials import TrialFinetuning, Trials
 from runner.runs.checkpoints.decision import CheckpointInfo
+from runner.runs.directory import RunDirectory
 from runner.runs.result import Result
-from runner.search import latency, record, sensitivity
-from runner.search.allocation import Choice, OptionTable
+from runner.search import budget_check, record
 from runner.search.budget import Budget
-from runner.search.budget_search import SearchResult, Trial, within_bytes, within_drop
+from runner.search.budget_search import SearchResult, within_bytes, within_drop
 from runner.search.cache import MeasurementCache
 from runner.search.config import SearchConfig
-from runner.search.probes import ProbeData
-from runner.search.units import RecipeBuilder, Unit, uncovered_units
+from runner.search.speed.strategy import Finetuner, search_speed
+from runner.search.speed.table import TimedTable
+from runner.search.units import uncovered_units
+from runner.training.fitter import Fitter
 from runner.training.scorer import Scorer
 from runner.workload.origin import original_bytes
 from runner.workload.workload import Workload
@@ -46,51 +49,70 @@ _LEAST_FIRST_DIVERGENCE = 1e-4
 
 @attrs.frozen
 class FoundRecipe:
-    """A recipe that keeps the budget without fine-tuning. `file` gives its packed model."""
+    """A recipe that keeps the budget. `file` gives its packed model.
+
+    Attributes:
+        is_final: the search has tried the user's fine-tuning itself.
+    """
 
     recipe: OptimizationConfig
     file: Callable[[], Path]
+    is_final: bool
 
 
 @attrs.frozen(kw_only=True)
 class RecipeSearch:
-    """`optimization=auto` for one run.
+    """`optimization=auto` or `optimization=fast` for one run.
 
     Attributes:
         own_rules: the user's rules, which the search keeps, and their fine-tuning.
-        folder: gets search.json and recipe.yaml.
         planned_bytes: the predicted size of the file under `own_rules` alone.
     """
 
     config: SearchConfig
     own_rules: OptimizationConfig
-    settings: Settings
-    mode: RuntimeMode
-    folder: Path
-    workload: Workload
+    run: RunDirectory
+    fitter: Fitter
     scorer: Scorer
+    exporters: Mapping[str, Exporter]
+    backends: Backends
     planned_bytes: int
+
+    @property
+    def folder(self) -> Path:
+        """The folder that gets search.json and recipe.yaml."""
+        return self.run.search
+
+    @property
+    def workload(self) -> Workload:
+        return self.fitter.workload
 
     def check(self, model: nn.Module) -> None:
         """Refuse before the training what the search could not work with."""
+        preset = self.config.preset
         if not self.scorer.batch_count("val"):
             raise UserError(
-                "optimization=auto checks its budget on validation data, and there is none. Give "
+                f"{preset} checks its budget on validation data, and there is none. Give "
                 "the data a validation split, and let trainer.limit_val_batches leave a batch."
             )
         if self.workload.data.loaders.train is None:
             raise UserError(
-                "optimization=auto measures on training batches, but the data has no "
-                "train_dataloader."
+                f"{preset} measures on training batches, but the data has no train_dataloader."
             )
         with undone_afterwards(model):
             apply_passes(model, None, [self.workload.samples.example(2)])
             units = uncovered_units(model, self.own_rules)
         if not units:
             raise UserError(
-                "optimization=auto has nothing to choose: every module that can be compressed has "
+                f"{preset} has nothing to choose: every module that can be compressed has "
                 "a rule of yours, or the model has none. Remove a rule, or choose "
                 "optimization=none."
+            )
+        first = next(iter(self.exporters.values()), None)
+        if self.config.is_fast and first and not first.backend:
+            raise UserError(
+                f"exporters: {preset} times the first exporter's file, and {first.file_name} can't "
+                "be run here. Put an exporter first whose file can, such as onnx."
             )
 
     def is_recorded(self) -> bool:
@@ -123,73 +145,70 @@ class RecipeSearch:
         return not breaches
 
     def write_recipe(self, recipe: OptimizationConfig) -> None:
-        record.write_recipe(self.folder, recipe, Budget(**record.read(self.folder)["budget"]))
+        budget = Budget(**record.read(self.folder)["budget"])
+        record.write_recipe(self.folder, recipe, budget, self.config.preset)
 
     def with_budget_check(self, result: Result) -> Result:
         """Add whether the budget holds, judged on the result's own figures."""
         assert result.baseline.val_score is not None
         drop = self.scorer.score.drop(result.baseline.val_score, result.optimized.val_score)
-        return record.with_budget_check(result, drop, self.folder)
+        return budget_check.with_budget_check(result, drop, self.folder)
 
     def _search(self, baseline: CheckpointInfo | None, scratch: Path) -> FoundRecipe:
         score = self.scorer.score
+        load_float = partial(self.workload.models.load, baseline)
+        self.scorer.compare_with(load_float)
 
-        # 1. Measure what each candidate does to each unit alone.
-        model = self.workload.models.load(baseline).eval()
-        cache = MeasurementCache.of(self.settings, model)
+        # 1. Measure what each option does alone.
+        model = load_float().eval()
+        cache = MeasurementCache.of(self.fitter.settings, model)
         float_size = original_bytes(model)
-        apply_passes(model, None, [self.workload.samples.example(2)])
-        units = uncovered_units(model, self.own_rules)
-        recipes = RecipeBuilder(model, self.own_rules)
-        table = self._measure_options(model, units, cache)
-        del model
+        planned = self._planned_finetuning(model)
+        races = self._races(load_float, cache, scratch)
+        measurer = SpaceMeasurer(
+            model,
+            load_float,
+            config=self.config,
+            own_rules=self.own_rules,
+            backends=self.backends,
+            device=self.scorer.device,
+            cache=cache,
+        )
+        space = measurer.by_file(races) if races else measurer.by_layer()
+        del model, measurer
 
         # 2. Turn the budget into numbers.
-        self.scorer.compare_with(partial(self.workload.models.load, baseline))
-        trials = Trials(self.workload, self.scorer, baseline, cache, scratch)
+        finetuning = TrialFinetuning(self.fitter, self.run.finetune)
+        trials = Trials(
+            self.workload, self.scorer, baseline, cache, scratch, space.channel_stats, finetuning
+        )
         float_score = trials.float_score()
-        if not math.isfinite(float_score):
-            raise ArithmeticError(f"The float model's validation {score.name} is {float_score}.")
-        budget = Budget(
-            max_drop=self.config.allowed_drop(float_score),
-            max_bytes=self.config.max_bytes,
-            minimize=self.config.minimize,
-        )
-        log.info(
-            "The budget is %s; the float model has validation %s %.4f",
-            budget,
-            score.name,
-            float_score,
-        )
+        budget = self._budget(float_score)
 
         # 3. Build and score whole recipes, until the best one within the budget is found.
-        recipe_of = partial(_recipe, recipes, units, table)
-
-        def attempt(choice: Choice) -> Trial:
-            file_bytes, val_score = trials.check(recipe_of(choice))
-            size = filesize.decimal(file_bytes)
-            log.info("A recipe of %s has validation %s %.4f", size, score.name, val_score)
-            layer_ms = None
-            if budget.minimize == "latency":
-                layer_ms = table.total(choice, "layer_ms")
-            return Trial(
-                choice=choice,
-                bytes=file_bytes,
-                val_score=val_score,
-                drop=score.drop(float_score, val_score),
-                divergence=table.total(choice, "divergence"),
-                layer_ms=layer_ms,
-            )
-
-        found = self._search_budget(table, attempt, budget, float_score)
-        recipe = recipe_of(found.chosen.choice)
+        attempts = Attempts(
+            space=space,
+            trials=trials,
+            races=races,
+            budget=budget,
+            score=score,
+            float_score=float_score,
+        )
+        found = self._search_budget(attempts, planned)
+        finetune = planned.config if planned and found.chosen.finetuned else None
+        recipe = space.recipe(found.chosen.choice, finetune)
 
         # 4. Write down what was tried, also if nothing keeps the budget.
         noise = None
-        notes = []
+        notes = list(dict.fromkeys([*space.notes, *attempts.notes]))
         if found.met and budget.max_drop is not None:
             noise = trials.noise(recipe)
-            notes = budget.noise_warnings(noise)
+            notes += budget.noise_warnings(noise)
+        if found.met and planned and not finetune and is_finetuned(self.own_rules):
+            notes.append(
+                "Fine-tuning gained nothing, so the packed model and the recipe are without it. "
+                "Try another optimization.finetune.lr."
+            )
         content = {
             "metric": score.name,
             "mode": score.mode,
@@ -198,80 +217,98 @@ class RecipeSearch:
             "baseline": {"val_score": float_score, "bytes": float_size},
             "noise": noise,
             "notes": notes,
-            **record.findings(units, table, found, budget),
+            **record.findings(space.units, space.options, found, budget),
         }
+        if races and isinstance(space.table, TimedTable):
+            content["timing"] = attrs.asdict(races.float_time)
+            content["widths"] = record.widths(space.groups, space.table, found.chosen.choice)
+            content["finetune"] = recipe.as_dict()["finetune"]
         record.write(self.folder, content)
         if not found.met:
             raise UserError(budget.why_unreachable(found.chosen, score.name))
-        return FoundRecipe(recipe, partial(trials.file, recipe))
+        finetuning.keep_only(recipe)
+        return FoundRecipe(recipe, partial(trials.file, recipe), is_final=self.config.is_fast)
 
-    def _measure_options(
-        self, model: nn.Module, units: Sequence[Unit], cache: MeasurementCache
-    ) -> OptionTable:
-        workload = self.workload
-        train = workload.data.loaders.train
-        device = self.scorer.device
-        calibration = workload.samples.calibration(device)
-        assert train is not None and calibration is not None
-        data = ProbeData(
-            train=train,
-            calibration=calibration,
-            inputs=partial(workload.samples.inputs, device=device),
-            outputs=workload.task.objective.form,
+    def _budget(self, float_score: float) -> Budget:
+        name = self.scorer.score.name
+        if not math.isfinite(float_score):
+            raise ArithmeticError(f"The float model's validation {name} is {float_score}.")
+        budget = Budget(
+            max_drop=self.config.allowed_drop(float_score),
+            max_bytes=self.config.max_bytes,
+            min_speedup=self.config.min_speedup,
+            minimize="latency" if self.config.is_fast else self.config.minimize,
         )
-        options = sensitivity.measure(model.to(device), units, self.config.rules, data, cache)
-        if self.config.minimize == "latency":
-            benchmark = self.settings.benchmark
-            options = latency.add_layer_times(
-                model.cpu(),
-                units,
-                options,
-                cache,
-                example=workload.samples.timed_example(benchmark.batch_size),
-                mode=self.mode,
-                threads=benchmark.threads,
-            )
-        return OptionTable(options)
+        log.info(
+            "The budget is %s; the float model has validation %s %.4f", budget, name, float_score
+        )
+        return budget
 
-    def _search_budget(
-        self,
-        table: OptionTable,
-        attempt: Callable[[Choice], Trial],
-        budget: Budget,
-        float_score: float,
-    ) -> SearchResult:
-        if budget.max_drop is not None:
-            # For a perplexity, the divergence is about the share by which it grows.
-            share = budget.max_drop / (abs(float_score) or 1.0)
-            return within_drop(
+    def _planned_finetuning(self, model: nn.Module) -> PlannedFinetuning | None:
+        """Return the fine-tuning that the search counts on. `auto` counts on none."""
+        if not self.config.is_fast:
+            return None
+        given = self.fitter.settings.optimization.get("finetune") or {}
+        is_open = given.get("epochs") is None
+        return plan_finetuning(self.own_rules.finetune, model, self.fitter, epochs_are_open=is_open)
+
+    def _races(
+        self, load_float: Callable[[], nn.Module], cache: MeasurementCache, scratch: Path
+    ) -> TrialRaces | None:
+        """Return what times whole files, if the search goes by those."""
+        races = TrialRaces(
+            settings=self.fitter.settings,
+            exporters=self.exporters,
+            backends=self.backends,
+            scorer=self.scorer,
+            cache=cache,
+            float_model=load_float,
+            folder=scratch,
+        )
+        if self.config.is_fast:
+            return races
+        # Torch can time each layer alone, so without an exported file that is done instead.
+        wants_file = self.config.minimize == "latency" and self.backends.mode != RuntimeMode.GPU
+        if wants_file and self.exporters and races.float_time.file:
+            return races
+        return None
+
+    def _search_budget(self, attempts: Attempts, planned: PlannedFinetuning | None) -> SearchResult:
+        budget = attempts.budget
+        table = attempts.space.table
+        # For a perplexity, the divergence is about the share by which it grows.
+        share = (budget.max_drop or 0.0) / (abs(attempts.float_score) or 1.0)
+        start = min(max(share, _LEAST_FIRST_DIVERGENCE), 1.0)
+
+        if self.config.is_fast:
+            assert isinstance(table, TimedTable) and attempts.races
+            finetuner = None
+            if planned:
+                finetuned_attempt = partial(attempts, finetune=planned.config)
+                finetuner = Finetuner(finetuned_attempt, planned.most_recipes)
+            return search_speed(
                 table,
-                attempt,
-                budget.max_drop,
-                start=min(max(share, _LEAST_FIRST_DIVERGENCE), 1.0),
-                goal={"size": "bytes", "latency": "layer_ms"}[budget.minimize],
-                max_bytes=budget.max_bytes or math.inf,
+                attempts,
+                finetuner,
+                budget,
+                start=start,
+                float_ms=attempts.races.float_time.ms,
+                resolution=attempts.trials.resolution([attempts.float_score]),
+            )
+
+        if budget.max_drop is not None:
+            goal = {"size": "bytes", "latency": "layer_ms"}[budget.minimize]
+            max_bytes = budget.max_bytes or math.inf
+            return within_drop(
+                table, attempts, budget.max_drop, start=start, goal=goal, max_bytes=max_bytes
             )
 
         assert budget.max_bytes is not None
-        other_bytes = self.planned_bytes - table.total(table.least("divergence"), "bytes")
-        finetune = self.own_rules.finetune
-        if finetune.epochs or finetune.from_start:
+        options = attempts.space.options
+        other_bytes = self.planned_bytes - options.total(options.least("divergence"), "bytes")
+        if is_finetuned(self.own_rules):
             tighter = int(budget.max_bytes * (1 - _ROOM_FOR_FINETUNING))
-            found = within_bytes(table, attempt, tighter, overhead_bytes=other_bytes)
+            found = within_bytes(options, attempts, tighter, overhead_bytes=other_bytes)
             if found.met:
                 return found
-        return within_bytes(table, attempt, budget.max_bytes, overhead_bytes=other_bytes)
-
-
-def _recipe(
-    recipes: RecipeBuilder, units: Sequence[Unit], table: OptionTable, choice: Choice
-) -> OptimizationConfig:
-    """Join one choice for each unit to the user's rules, without their fine-tuning."""
-    chosen: dict[Unit, ModuleOptimizationConfig | None] = dict.fromkeys(units)
-    for unit, options, index in zip(units, table.units, choice, strict=True):
-        rule = options[index].rule
-        if rule:
-            chosen[unit] = ModuleOptimizationConfig.from_dict(rule)
-    recipe = recipes.with_choices(chosen)
-    recipe.finetune = FinetuneConfig()
-    return recipe
+        return within_bytes(options, attempts, budget.max_bytes, overhead_bytes=other_bytes)

@@ -1,30 +1,69 @@
 """Build the whole recipes that a search tries, and score them on the validation split."""
 
 import math
+import shutil
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
 import attrs
+import torch
 from torch import nn
 
 from runner.compression.format.file import load
-from runner.compression.lifecycle import compress
+from runner.compression.lifecycle import compress_measured
 from runner.compression.recipe.config import OptimizationConfig
+from runner.compression.recipe.widths import has_slimmer
+from runner.compression.slimming.statistics import ChannelStats
+from runner.compression.tensor.calls import map_tensors
 from runner.pipeline.saved_models import save_packed
+from runner.pipeline.stages.finetune import finetune, is_finetuned
 from runner.runs import digests
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.search.cache import MeasurementCache
+from runner.training.fitter import Fitter
 from runner.training.scorer import Scorer
 from runner.workload.workload import Workload
+
+
+def compress_float(
+    model: nn.Module,
+    recipe: OptimizationConfig,
+    workload: Workload,
+    device: torch.device,
+    stats: ChannelStats | None = None,
+) -> None:
+    """Compress a newly loaded model in place, on `device`. A run and its trials both do this."""
+    samples = workload.samples
+    example = map_tensors(lambda x: x.to(device), samples.example(2))
+    compress_measured(
+        model.to(device).eval(), recipe, samples.calibration(device), stats, example=example
+    )
+
+
+@attrs.frozen
+class TrialFinetuning:
+    """Fine-tunes each recipe in a folder of its own below `folder`, so that each can resume."""
+
+    fitter: Fitter
+    folder: Path
+
+    def run(self, baseline: CheckpointInfo | None, recipe: OptimizationConfig) -> nn.Module:
+        return finetune(self.folder / _name_of(recipe), baseline, recipe, self.fitter)[0]
+
+    def keep_only(self, recipe: OptimizationConfig) -> None:
+        """Delete the checkpoints of all other recipes."""
+        for folder in self.folder.glob("recipe-*"):
+            if folder.name != _name_of(recipe):
+                shutil.rmtree(folder)
 
 
 @attrs.frozen
 class Trials:
     """Each recipe starts from a newly loaded float model, so only one model is held at a time.
 
-    Their packed files go into `folder`.
+    Their packed files go into `folder`. All that remove channels share `channel_stats`.
     """
 
     _workload: Workload
@@ -32,6 +71,8 @@ class Trials:
     _baseline: CheckpointInfo | None
     _cache: MeasurementCache
     _folder: Path
+    _channel_stats: Callable[[], ChannelStats] | None = None
+    _finetuning: TrialFinetuning | None = None
 
     def float_score(self) -> float:
         return float(
@@ -42,11 +83,21 @@ class Trials:
         """Return the size of the recipe's file, and its validation score."""
 
         def measure() -> tuple[int, float]:
-            score = self._score(self._build(recipe))
+            is_built = self._path(recipe).exists()
+            score = self._score(self.reloaded(recipe) if is_built else self._build(recipe))
             return self._path(recipe).stat().st_size, score
 
         size, score = self._cache.get_or_measure(["trial", recipe.as_dict()], measure)
         return size, score
+
+    def size(self, recipe: OptimizationConfig) -> int:
+        """Return the size of the recipe's file, without scoring it."""
+        key = ["size", recipe.as_dict()]
+        return int(self._cache.get_or_measure(key, lambda: self.file(recipe).stat().st_size))
+
+    def reloaded(self, recipe: OptimizationConfig) -> nn.Module:
+        """Load the model from the recipe's file."""
+        return load(self.file(recipe), self._workload.models.new_model()).eval()
 
     def file(self, recipe: OptimizationConfig) -> Path:
         """Return the recipe's packed file: the very one that was checked, if this job did that."""
@@ -64,24 +115,22 @@ class Trials:
         if not list(recipe.all_rules()):
             return 0.0
 
-        def reloaded() -> nn.Module:
-            return load(self.file(recipe), self._workload.models.new_model())
-
         before = self._fold_scores("float", self._reference)
-        after = self._fold_scores(recipe.as_dict(), reloaded)
+        after = self._fold_scores(recipe.as_dict(), partial(self.reloaded, recipe))
         changes = [new - old for new, old in zip(after, before, strict=True)]
         changes = list(filter(math.isfinite, changes))
         if len(changes) < 2:
             return None
         error = statistics.stdev(changes) / math.sqrt(len(changes))
-        if self._scorer.score.mode == "max" and all(0 <= score <= 1 for score in before):
-            # The rule of three: no change in n samples still allows a share of 3 / n.
-            error = max(
-                error,
-                1.5
-                / self._cache.get_or_measure("samples", partial(self._scorer.count_targets, "val")),
-            )
-        return error
+        # The rule of three: no change in n samples still allows a share of 3 / n.
+        return max(error, 1.5 * self.resolution(before))
+
+    def resolution(self, scores: Iterable[float]) -> float:
+        """Return what one validation sample is worth, if `scores` look like shares; else 0."""
+        if self._scorer.score.mode != "max" or not all(0 <= score <= 1 for score in scores):
+            return 0.0
+        count = self._cache.get_or_measure("samples", partial(self._scorer.count_targets, "val"))
+        return 1 / int(count)
 
     def _float_model(self) -> nn.Module:
         return self._workload.models.load(self._baseline).eval()
@@ -93,12 +142,18 @@ class Trials:
         return model
 
     def _path(self, recipe: OptimizationConfig) -> Path:
-        return self._folder / f"{digests.of_value(recipe.as_dict())[:16]}.safetensors"
+        return self._folder / f"{_name_of(recipe)}.safetensors"
 
     def _build(self, recipe: OptimizationConfig) -> nn.Module:
-        device = self._scorer.device
-        model = self._float_model().to(device)
-        compress(model, recipe, self._workload.samples.calibration(device))
+        if is_finetuned(recipe):
+            assert self._finetuning is not None
+            model = self._finetuning.run(self._baseline, recipe)
+        else:
+            stats = None
+            if self._channel_stats and has_slimmer(recipe):
+                stats = self._channel_stats()
+            model = self._float_model()
+            compress_float(model, recipe, self._workload, self._scorer.device, stats)
         save_packed(model, self._path(recipe), self._workload.data)
         return model
 
@@ -110,3 +165,7 @@ class Trials:
             return self._scorer.fold_scores(make_model(), "val", self._scorer.device)
 
         return list(self._cache.get_or_measure(["folds", key], measure))
+
+
+def _name_of(recipe: OptimizationConfig) -> str:
+    return f"recipe-{digests.of_value(recipe.as_dict())[:16]}"

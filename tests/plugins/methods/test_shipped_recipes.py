@@ -1,5 +1,6 @@
 """Every preset and experiment in conf/ is planned against the model that it is meant for."""
 
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -49,15 +50,17 @@ def check_recipe(overrides):
     node = OmegaConf.to_container(config.optimization, resolve=True)
     recipe, search = search_config.read(node)
     # Planning raises for a name that matches no module, but not for a torch type that is absent.
-    images = [torch.randn(2, 1, 28, 28)] if has_slimmer(recipe) else None
+    images = [torch.randn(2, 1, 28, 28)] if search or has_slimmer(recipe) else None
     plan = make_plan(model, recipe, has_calibration=True, batches=images)
     types = {type(module).__name__ for module in model.modules()}
     assert set(recipe.module_type_configs) <= types
 
     if search:
-        for rule in search.candidates["size"] + search.candidates["latency"]:
+        for rule in chain.from_iterable(search.candidates.values()):
             candidate = runner.OptimizationConfig.from_dict({"global_config": rule})
-            assert make_plan(model, candidate, has_calibration=True).targets, rule
+            batches = images if has_slimmer(candidate) else None
+            planned = make_plan(model, candidate, has_calibration=True, batches=batches)
+            assert planned.targets or planned.slimming, rule
     elif node == {"global_config": None}:
         assert not plan.targets
     else:

@@ -1,0 +1,48 @@
+"""Train a model with its recipe in place, going on from the checkpoints in a folder."""
+
+import logging
+from pathlib import Path
+
+from torch import nn
+
+from runner.compression.lifecycle import finalize
+from runner.compression.recipe.config import OptimizationConfig
+from runner.runs.checkpoints import files
+from runner.runs.checkpoints.decision import CheckpointInfo, StartPoint
+from runner.runs.result import Outcome
+from runner.training.fit import Fit, recipe_model
+from runner.training.fitter import Fitter
+
+log = logging.getLogger(__name__)
+
+
+def is_finetuned(recipe: OptimizationConfig) -> bool:
+    return bool(recipe.finetune.epochs or recipe.finetune.from_start)
+
+
+def finetune(
+    folder: Path, baseline: CheckpointInfo | None, recipe: OptimizationConfig, fitter: Fitter
+) -> tuple[nn.Module, Outcome]:
+    """The model is read back from the last checkpoint, so a restart can't change it."""
+    newest = max(files.scan(folder), key=lambda saved: saved.next, default=None)
+    outcome: Outcome = "ran"
+    position = StartPoint("scratch")
+    if newest is not None:
+        outcome = "resumed"
+        position = StartPoint("own", newest, *newest.next)
+    fit = Fit(
+        stage="finetune",
+        start=position,
+        last_epoch=recipe.finetune.epochs or fitter.settings.max_epochs,
+        folder=folder,
+        score=fitter.score,
+        recipe=recipe.as_dict(),
+        baseline=baseline,
+    )
+
+    if newest is None or not (newest.stopped or position.epoch > fit.last_epoch):
+        log.info("Fine-tuning at epoch %d, batch %d", position.epoch, position.batch)
+        newest = fitter.run_fit(fit)
+    model = recipe_model(fitter.workload, fit, newest, fitter.trainers.device())
+    finalize(model.eval())
+    return model, outcome

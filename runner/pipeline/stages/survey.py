@@ -1,0 +1,111 @@
+"""Time one file for each candidate, to learn the prices of work and which candidates save time."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from torch import nn
+
+from runner.compression.lifecycle import compress
+from runner.compression.recipe.config import (
+    FinetuneConfig,
+    ModuleOptimizationConfig,
+    OptimizationConfig,
+    Rule,
+)
+from runner.compression.slimming.groups import Channels
+from runner.compression.slimming.refit import resized_copy
+from runner.compression.tensor.calls import Inputs
+from runner.pipeline.stages.trial_races import TrialRaces
+from runner.search.speed.cost_model import FLOAT, CostModel, TimedFile
+from runner.search.speed.work import WorkCounter, form_of
+from runner.search.units import RecipeBuilder, Unit, rule_label
+
+log = logging.getLogger(__name__)
+
+# A candidate that would save less of the float model's time is not worth measuring.
+_LEAST_SAVING = 0.03
+
+
+class Survey:
+    """Only shapes and forms matter to a file's time, so these are calibrated on one batch.
+
+    Attributes:
+        notes: why candidates could not be timed.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        channels: Channels,
+        counter: WorkCounter,
+        recipes: RecipeBuilder,
+        races: TrialRaces,
+        batch: Inputs,
+    ) -> None:
+        self._model = model
+        self._channels = channels
+        self._counter = counter
+        self._recipes = recipes
+        self._races = races
+        self._batch = batch
+        self._float = TimedFile(counter.float_work(), races.float_time.ms)
+        self._files = [self._float]
+        self.notes: list[str] = []
+
+    def run(
+        self,
+        units: Sequence[Unit],
+        rules: Sequence[ModuleOptimizationConfig],
+        widths: Mapping[str, int],
+    ) -> tuple[CostModel, dict[int, list[Unit]]]:
+        """Time each rule on all `units`, at these widths. Equal widths share an exporter's trace.
+
+        Return the fitted costs, and by the index of each useful rule the units that it speeds up.
+        """
+        if widths:
+            self._time(units, None, widths)
+        served = [self._time(units, rule, widths) for rule in rules]
+        costs = CostModel(self._files)
+
+        faster = {}
+        for index, rule in enumerate(rules):
+            savings = {unit: self._saving(costs, unit, rule) for unit in served[index]}
+            if sum(savings.values()) >= _LEAST_SAVING * self._float.ms:
+                faster[index] = [unit for unit, saving in savings.items() if saving]
+        return costs, faster
+
+    def _saving(self, costs: CostModel, unit: Unit, rule: Rule) -> float:
+        """Predict what `rule` saves at the unit's whole width, where it saves most."""
+        place = self._counter.place(unit)
+        time = partial(costs.layer_ms, place, self._float.work.amounts[place])
+        return max(time(FLOAT) - time(form_of(unit, rule)), 0.0)
+
+    def _time(self, units: Sequence[Unit], rule: Rule, widths: Mapping[str, int]) -> list[Unit]:
+        """Time a file with `rule` on all units that do work. Return those that a kernel serves."""
+        chosen: dict[Unit, Rule] = {}
+        for unit in units:
+            if rule and self._float.work.amounts[self._counter.place(unit)].any():
+                chosen[unit] = unit.adapt_rule(rule, lacking="hessian")
+        recipe = self._recipes.with_choices(chosen)
+        recipe.finetune = FinetuneConfig()
+
+        key = ["shapes", widths, recipe.as_dict()]
+        raced = self._races.race(key, partial(self._stand_in, widths, recipe), scored=False)
+        label = rule_label(rule.as_dict() if rule else None)
+        if raced.speedup is None:
+            self.notes.append(f"The search could not time {label}: {raced.failure}")
+            return []
+        where = " at half the widths" if widths else ""
+        log.info("With %s%s, the speed is %.2fx", label, where, raced.speedup)
+
+        work = self._counter.work(widths, {unit: form_of(unit, chosen[unit]) for unit in chosen})
+        self._files.append(TimedFile(work, self._float.ms / raced.speedup, raced.error))
+        unfused = set(raced.unfused)
+        return [unit for unit, own in chosen.items() if own and not unfused.issuperset(unit.names)]
+
+    def _stand_in(self, widths: Mapping[str, int], recipe: OptimizationConfig) -> nn.Module:
+        model = resized_copy(self._model, self._channels, widths)
+        if list(recipe.all_rules()):
+            compress(model, recipe, [self._batch])
+        return model.cpu()
