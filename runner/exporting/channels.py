@@ -26,7 +26,11 @@ class WrongChannel:
 
 
 def worst_channel(
-    actual: Sequence[Tensor], expected: Sequence[Tensor], unrounded: Sequence[Tensor], limit: float
+    actual: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    unrounded: Sequence[Tensor],
+    limit: float,
+    repeats: int = 1,
 ) -> WrongChannel | None:
     """Return the channel that is furthest beyond its limit, or None if none is.
 
@@ -35,6 +39,7 @@ def worst_channel(
     Args:
         actual, expected, unrounded: one output, for each batch; see `CheckedBatch`.
         limit: the error that is allowed for the output as a whole.
+        repeats: how often the batches hold each sample. Its copies are no further evidence.
     """
     axis = _channel_axis(expected)
     if axis is None or not expected[0].is_floating_point():
@@ -53,7 +58,7 @@ def worst_channel(
         pool = [total + part for total, part in zip(pool, channel, strict=True)]
         squares, fourth_powers, errors, quantizer_errors = pool
         # Kish's effective count, in which zeros and values far below the others count little.
-        if squares**2 < _LEAST_VALUES * fourth_powers:
+        if squares**2 < _LEAST_VALUES * repeats * fourth_powers:
             continue
         pool = [0.0] * 4
         error = (errors / squares) ** 0.5

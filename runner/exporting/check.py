@@ -78,12 +78,14 @@ def check_outputs(
             "file."
         )
 
+    repeats = _repeats(batches)
     for index, name in enumerate(names):
         channel = worst_channel(
             [batch.actual[index] for batch in batches],
             [batch.expected[index] for batch in batches],
             [(batch.unrounded or batch.expected)[index] for batch in batches],
             limit,
+            repeats,
         )
         if channel is not None:
             raise WrongOutputsError(
@@ -93,6 +95,18 @@ def check_outputs(
                 "in optimization.module_name_configs."
             )
     return max(errors)
+
+
+def _repeats(batches: Sequence[CheckedBatch]) -> int:
+    """Count how often the batches hold each sample, as when all are made from one example."""
+    samples = []
+    for batch in batches:
+        inputs = [x for x in tensors(batch.inputs) if x.ndim > 0]
+        for rows in zip(*inputs, strict=False):
+            samples.append(tuple(row.double().numpy(force=True).tobytes() for row in rows))
+    if not samples:
+        return 1
+    return len(samples) // len(set(samples))
 
 
 def _batch_errors(batches: Sequence[CheckedBatch]) -> list[float]:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from runner.exporting.channels import worst_channel
+from runner.exporting.check import CheckedBatch, check_outputs
 from runner.exporting.contract import Signature
 from runner_plugins.exporters.onnx import heads
 from tests.plugins.exporters.networks import build
@@ -79,3 +80,16 @@ def test_rounding_noise_ruins_no_channel_by_chance(finish, rows):
     exact = noise(rows, 5000)
     actual, expected = (finish(exact + 0.05 * noise(rows, 5000, seed=seed)) for seed in (1, 2))
     assert worst_channel([actual], [expected], [finish(exact)], 0.15) is None
+
+
+def test_copies_of_one_sample_are_no_evidence_against_its_smallest_logits():
+    expected = torch.linspace(0.001, 1, 1000)[None].repeat(16, 1)
+    actual = expected + 0.001 * (expected < 0.0015)
+
+    def check(inputs):
+        batch = CheckedBatch(inputs=inputs, actual=[actual], expected=[expected], unrounded=None)
+        return check_outputs([batch], ["logits"], runtime_rounds=True, forward="")
+
+    assert check(torch.ones(16, 3)) < 0.001
+    with pytest.raises(RuntimeError, match=r"channel [01] on axis 1"):
+        check(torch.randn(16, 3))
