@@ -1,7 +1,7 @@
-"""Steer OpenVINO (2026.5) past two rewrites of quantized graphs that give wrong values.
+"""Steer OpenVINO (2026.5) past its faults on quantized graphs, at no cost in onnxruntime.
 
-Both guards take the maximum of a tensor and a floor that no value reaches. OpenVINO keeps that
-node, and onnxruntime drops it when it loads the file.
+Against two wrong rewrites, a node takes the maximum of a tensor and a floor that no value reaches.
+OpenVINO keeps that node, and onnxruntime drops it when it loads the file.
 """
 
 import numpy as np
@@ -40,6 +40,31 @@ def add_guards(build: Builder) -> None:
         if node.op_type == INTEGER_LSTM:
             for index in _LSTM_SCALE_INPUTS:
                 node.replace_input_with(index, build.op("Max", operand(node, index), floor))
+        # It takes each computed value that a body reads from outside for one more state.
+        if node.op_type == "Scan":
+            _move_constants_inside(node.attributes["body"].as_graph())
+
+
+def _move_constants_inside(body: ir.Graph) -> None:
+    """Compute in `body` what it reads from outside, which must come from initializers alone."""
+    copies: dict[ir.Value, ir.Value] = {}
+
+    def inside(value: ir.Value | None) -> ir.Value | None:
+        producer = None if value is None else value.producer()
+        if value is None or producer is None or producer.graph is body:
+            return value
+        if value not in copies:
+            inputs = [inside(item) for item in producer.inputs]
+            attributes = producer.attributes.values()
+            count = len(producer.outputs)
+            copy = ir.Node(producer.domain, producer.op_type, inputs, attributes, num_outputs=count)
+            body.append(copy)
+            copies.update(zip(producer.outputs, copy.outputs, strict=True))
+        return copies[value]
+
+    for node in list(body):
+        for index, value in enumerate(node.inputs):
+            node.replace_input_with(index, inside(value))
 
 
 def _results_of_channel_factors(graph: ir.Graph) -> set[ir.Value]:

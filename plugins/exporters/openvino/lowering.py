@@ -10,7 +10,15 @@ import numpy as np
 import onnx_ir as ir
 
 from ..onnx.activations import Grid
-from ..onnx.graph import Builder, int64, layer_indices, only_reader, operand, optional_operand
+from ..onnx.graph import (
+    Builder,
+    constant_array,
+    int64,
+    layer_indices,
+    only_reader,
+    operand,
+    optional_operand,
+)
 from ..onnx.inputs import LayerInputs
 from ..onnx.layers import GraphLayer
 from ..onnx.lowering import StaticLayer, add_bias, fold_layer
@@ -84,20 +92,34 @@ class IntegerLowering:
         return quantizer.outputs[0]
 
 
-def round_before_pooling(build: Builder) -> None:
-    """Swap each quantizer with a MaxPool before it, so that the layer before that writes codes."""
+def round_early(build: Builder) -> None:
+    """Move each quantizer up past a MaxPool, so that the layer before that writes codes.
+
+    A Relu whose work the quantizer does is then dropped.
+    """
     for node in list(build.graph):
         if node.op_type != "FakeQuantize":
             continue
-        pooled = operand(node)
-        pool = pooled.producer()
-        if pool is None or pool.op_type != "MaxPool" or len(pool.outputs) > 1:
-            continue
-        if only_reader(pooled) is node:
+        pool = _own_producer(node, "MaxPool")
+        if pool is not None:
+            pooled = operand(node)
             build.replace(node.outputs[0], pooled)
             node.replace_input_with(0, operand(pool))
             pool.replace_input_with(0, node.outputs[0])
             node.outputs[0].shape = None
+        relu = _own_producer(node, "Relu")
+        if relu is not None and constant_array(operand(node, 1)) == 0:
+            node.replace_input_with(0, operand(relu))
+
+
+def _own_producer(node: ir.Node, op_type: str) -> ir.Node | None:
+    """Return the node before `node`, if it is of `op_type` and nothing else reads its results."""
+    producer = operand(node).producer()
+    if producer is None or producer.op_type != op_type or len(producer.outputs) > 1:
+        return None
+    if only_reader(operand(node)) is not node:
+        return None
+    return producer
 
 
 def separate_biases(build: Builder) -> None:

@@ -16,7 +16,7 @@ from ..onnx.inputs import LayerInputs
 from ..onnx.layers import ExportedWeight, GraphLayer, find_layers
 from ..onnx.lowering import fold_layer, integer_unsupported_reason
 from ..onnx.rewrite import decode_remaining_weights
-from .lowering import IntegerLowering, pass_on_layer_names, round_before_pooling, separate_biases
+from .lowering import IntegerLowering, pass_on_layer_names, round_early, separate_biases
 
 _SATURATES = (
     "its int8 sums could saturate on x86 without VNNI, which optimization=int8_tuned or bits: 7 "
@@ -55,7 +55,7 @@ def rewrite(
 
     # 3. Arrange the nodes between the layers so that OpenVINO fuses them, and rightly.
     separate_biases(build)
-    round_before_pooling(build)
+    round_early(build)
     sort_and_prune(model)
     add_guards(build)
     sort_and_prune(model)

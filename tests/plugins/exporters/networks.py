@@ -98,9 +98,14 @@ def import_openvino():
 
 
 def in_openvino(file):
-    """A session on a file or its bytes, with OpenVINO's defaults on a CPU that lacks bfloat16."""
+    """A session on a file or its bytes, with the defaults of a CPU without bfloat16 and VNNI."""
     core = import_openvino().Core()
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "INFERENCE_NUM_THREADS": 1,
+        "ENABLE_CPU_PINNING": False,
+    }
     compiled = core.compile_model(core.read_model(file), "CPU", settings)
 
     def run(inputs):
