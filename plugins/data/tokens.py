@@ -63,6 +63,9 @@ class Tokens(Dataset[Any]):
         }
         return inputs, self.targets[rows]
 
+    def lengths_for_batching(self) -> Tensor:
+        return self.starts.diff()[self.rows]
+
     def take(self, indices: NDArray[np.int64]) -> "Tokens":
         return attrs.evolve(self, rows=self.rows[indices])
 

@@ -91,6 +91,10 @@ class Batches:
         from_start = attrs.evolve(self, epoch=1, first_batch=0, rank=0, world_size=1)
         return FirstBatches(from_start, count)
 
+    def by_length(self, count: int) -> "Batches":
+        """Regroup the samples of the first `count` batches so that they need less padding."""
+        return self
+
 
 class SizedBatches(Batches):
     """Batches from an iterable that knows its length."""
@@ -152,6 +156,17 @@ class IndexedBatches(SizedBatches):
             # Transfer hooks draw their random numbers in this process.
             seed_everything(seed_from(self.seed, "transfer", self.epoch, number, self.rank))
             yield batch
+
+    def by_length(self, count: int) -> Batches:
+        if not hasattr(self.source, "lengths_for_batching") or count < 2:
+            return self
+        batches = list(self.order(self.seed))
+        indices = torch.cat(batches[:count])
+        ranked = indices[self.source.lengths_for_batching()[indices].argsort(stable=True)]
+        regrouped = ranked.split([len(batch) for batch in batches[:count]])
+        # Shuffled, so that any run of batches has short and long samples.
+        batches[:count] = random.Random(0).sample(regrouped, count)
+        return attrs.evolve(self, order=lambda epoch_seed: batches)
 
     def _requests(self) -> Iterator[tuple[int, Any]]:
         """Draw the epoch's order. Return the seed and the indices of each batch that is left."""

@@ -39,8 +39,9 @@ class Splits:
     """Data sets with a length, whose samples are `(inputs, target)`.
 
     A data set may also have `fetch(indices: Tensor) -> (inputs, targets)`, which makes a whole
-    batch at once. Random augmentation draws from torch's, numpy's or Python's global generator,
-    which the runner seeds before each batch.
+    batch at once, and `lengths_for_batching() -> Tensor`, by which scoring puts samples of like
+    length into one batch. Random augmentation draws from torch's, numpy's or Python's global
+    generator, which the runner seeds before each batch.
     """
 
     train: Dataset[Any]

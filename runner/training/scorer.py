@@ -126,7 +126,7 @@ class Scorer:
 
     def batch_count(self, split: Split) -> int:
         """Count the batches that a score is made from, under the Trainer's limit."""
-        batches = self._batches(split)
+        batches: Batches | None = getattr(self._workload.data.loaders, split)
         if batches is None:
             return 0
         uses_test_limit = split == "test" or self.score.loop == "test"
@@ -175,7 +175,9 @@ class Scorer:
 
     def _batches(self, split: Split) -> Batches | None:
         batches: Batches | None = getattr(self._workload.data.loaders, split)
-        return batches
+        if batches is None:
+            return None
+        return batches.by_length(self.batch_count(split))
 
     def _scored_batches(self, split: Split) -> Iterator[Any]:
         batches = self._batches(split)

@@ -1,0 +1,20 @@
+"""Batches for scoring."""
+
+import torch
+
+from runner.data.batches import of_dataset
+
+
+class Sentences(list):
+    def lengths_for_batching(self):
+        return torch.tensor(self)
+
+
+def test_regrouping_by_length_keeps_the_scored_samples_and_saves_padding():
+    lengths = Sentences(torch.randperm(43).tolist())
+    plain = of_dataset(lengths, 4, 0, 0, shuffle=False)
+    regrouped = [batch.tolist() for batch in plain.by_length(6)]
+    assert sorted(length for batch in regrouped[:6] for length in batch) == sorted(lengths[:24])
+    assert [length for batch in regrouped[6:] for length in batch] == lengths[24:]
+    assert sorted(map(max, regrouped[:6])) == sorted(lengths[:24])[3::4]
+    assert regrouped == [batch.tolist() for batch in plain.by_length(6)]
