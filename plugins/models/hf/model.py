@@ -160,7 +160,7 @@ def _task(name: str, architecture: Architecture, model: Any, wanted_outputs: int
 def _decoder_inputs(name: str, model: Any) -> generation.DecoderInputs:
     """A model that is built without weights has no float model at hand, and follows itself."""
     if model.device.type == "meta":
-        itself = weakref.proxy(model)
+        itself: Any = weakref.proxy(model)
         return generation.DecoderInputs(lambda: itself)
     return _float_decoder_inputs(name, model.config.dtype)
 
