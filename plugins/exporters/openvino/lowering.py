@@ -6,6 +6,7 @@ Its kernels give float results. So, unlike in the ONNX file, no output and no bi
 from collections.abc import Callable
 from functools import cache
 
+import attrs
 import numpy as np
 import onnx_ir as ir
 
@@ -34,6 +35,23 @@ class IntegerLowering:
         self._build = build
         self._inputs = inputs
         self._rounded: Callable[[ir.Value, Grid], ir.Value] = cache(self._add_quantizer)
+        self._negated: Callable[[ir.Value], ir.Value] = cache(self._add_negation)
+
+    def fold(self, layer: GraphLayer) -> tuple[ir.Value, StaticLayer, ir.Value]:
+        """Return the tensor that the layer rounds, and then what `fold_layer` returns.
+
+        Most codes lie near the zero point, and large codes saturate. So a linear layer with a high
+        zero point gets its input and its scales negated: each code becomes 255 minus itself.
+        """
+        assert layer.input is not None
+        folded, result = fold_layer(layer)
+        x = self._inputs.smoothed(layer)
+        is_static_product = layer.input.kind == "static" and layer.node.op_type != "Conv"
+        if is_static_product and folded.grid.zero_point > 128 and folded.can_saturate():
+            x = self._negated(x)
+            grid = Grid(folded.grid.scale, 255 - folded.grid.zero_point)
+            folded = attrs.evolve(folded, grid=grid, scale=-folded.scale)
+        return x, folded, result
 
     def lower(self, layer: GraphLayer, *, signed: bool) -> None:
         """Replace a layer with static or per-token inputs, and a batch norm or bias after it.
@@ -44,9 +62,7 @@ class IntegerLowering:
         assert layer.input is not None
         build = self._build
         node = layer.node
-        folded, old_result = fold_layer(layer)
-
-        x = self._inputs.smoothed(layer)
+        x, folded, old_result = self.fold(layer)
         token_scales = None
         if layer.input.kind == "token":
             codes, token_scales = self._inputs.per_token(x, layer.input.zero_point)
@@ -81,6 +97,9 @@ class IntegerLowering:
             offset = build.constant(zero_point.reshape(by_output))
             weight = build.op("Sub", weight, build.cast(offset, np.float32))
         return build.op("Mul", weight, layer.scale.reshape(by_output).astype(np.float32))
+
+    def _add_negation(self, x: ir.Value) -> ir.Value:
+        return self._build.op("Mul", x, np.float32(-1))
 
     def _add_quantizer(self, x: ir.Value, grid: Grid) -> ir.Value:
         build = self._build

@@ -14,7 +14,7 @@ from ..onnx.graph import Builder, sort_and_prune
 from ..onnx.guards import add_guards
 from ..onnx.inputs import LayerInputs
 from ..onnx.layers import ExportedWeight, GraphLayer, find_layers
-from ..onnx.lowering import fold_layer, integer_unsupported_reason
+from ..onnx.lowering import integer_unsupported_reason
 from ..onnx.rewrite import decode_remaining_weights
 from .lowering import IntegerLowering, pass_on_layer_names, round_early, separate_biases
 
@@ -74,13 +74,13 @@ def _saturating_layers(
     model: ir.Model, build: Builder, layers: Sequence[GraphLayer], batches: Iterable[Inputs]
 ) -> set[GraphLayer]:
     """Find the layers whose int8 sums x86 without VNNI would clip by more than is harmless."""
-    inputs = LayerInputs(build)
+    lowering = IntegerLowering(model, build, LayerInputs(build))
     saturating = set()
     saturations = {}
     observers: dict[ir.Value, list[Observer]] = defaultdict(list)
     for layer in layers:
         assert layer.input is not None
-        folded, _ = fold_layer(layer)
+        x, folded, _ = lowering.fold(layer)
         channels = folded.shape[1]
         # Pairs are of channels, never of pixels, so a single channel is paired with zeros.
         is_unpaired = channels == 1 and layer.node.attributes.get_int("group", 1) == 1
@@ -88,7 +88,6 @@ def _saturating_layers(
             continue
         if layer.input.kind == "static" and channels % 2 == 0:
             saturations[layer] = SaturationObserver(folded)
-            x = inputs.smoothed(layer)
             if layer.node.op_type != "Conv":
                 x = build.reshape(x, -1, channels)
             observers[x].append(saturations[layer])

@@ -130,6 +130,30 @@ def test_a_layer_that_would_saturate_computes_in_float_and_is_named(export, path
     assert typical_distance(path, model, Single) < 1e-4
 
 
+class Outliers(nn.Module):
+    """A negative outlier puts the zero point, and with it most codes, near 255."""
+
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(32, 16)
+        nn.init.uniform_(self.project.weight, 0.5, 1)
+        self.project.weight.data[:, 0] = 0.01
+
+    def forward(self, x):
+        return self.project(x)
+
+    @staticmethod
+    def batch(rows):
+        return torch.randn(rows, 3, 32) - 30 * (torch.arange(32) == 0)
+
+
+def test_a_high_zero_point_does_not_cost_a_layer_its_integer_kernel(export, path):
+    model, report = export(Outliers, INT8)
+    assert next(iter(compressed_weights(model))).input.zero_point > 200
+    assert report.kernels == {"project": "FullyConnected(u8*i8)"}
+    assert typical_distance(path, model, Outliers) < 1e-4
+
+
 def test_a_wrong_file_never_takes_its_name(path, monkeypatch):
     monkeypatch.setattr(runtime.CompiledFile, "run", lambda self, arrays: [np.ones((2, 4), "f")])
     with pytest.raises(RuntimeError, match="differ from the model's"):
