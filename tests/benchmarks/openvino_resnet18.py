@@ -22,7 +22,7 @@ from runner_plugins.exporters.openvino import OpenVinoExporter
 from runner_plugins.models.resnet import ResNet18
 from tests.benchmarks.onnx_resnet18 import compressed, photographs, processor
 
-ROUNDS = 40
+ROUNDS = 30
 
 
 def build(batch):
@@ -36,14 +36,18 @@ def build(batch):
     return model.eval()
 
 
-def write_peers(source, float_path, int8_path, batches):
-    """The float file with its batch fixed at 1, which is OpenVINO's best case, and NNCF's of it."""
+def write_nncf(source, target, batches):
+    samples = [x.numpy() for x in torch.cat(batches).split(1)]
+    model = openvino.Core().read_model(source)
+    quantized = nncf.quantize(model, nncf.Dataset(samples), subset_size=len(samples))
+    openvino.save_model(quantized, target, compress_to_fp16=False)
+
+
+def write_with_fixed_batch(source, target):
+    """Our files take any batch size, but a fixed one is OpenVINO's best case."""
     model = openvino.Core().read_model(source)
     model.reshape([1, 3, 224, 224])
-    openvino.save_model(model, float_path, compress_to_fp16=False)
-    samples = [x.numpy() for x in torch.cat(batches).split(1)]
-    quantized = nncf.quantize(model, nncf.Dataset(samples), subset_size=len(samples))
-    openvino.save_model(quantized, int8_path, compress_to_fp16=False)
+    openvino.save_model(model, target, compress_to_fp16=False)
 
 
 def paired_times(calls):
@@ -74,17 +78,24 @@ def main():
         expected = model(held_out)
 
     exporter = OpenVinoExporter()
-    names = ["float, ours", "float, batch fixed", "int8, ours", "NNCF, batch fixed"]
+    names = ["float", "our int8", "NNCF's int8"]
+    fixed = {name: f"{name}, batch fixed" for name in names}
+    names += fixed.values()
     with tempfile.TemporaryDirectory() as folder:
         paths = {name: Path(folder, f"{number}.xml") for number, name in enumerate(names)}
-        exporter.export(model, example, [], paths[names[0]])
+        exporter.export(model, example, [], paths["float"])
         int8 = compressed(model, {"bits": 8, "activation_bits": 8}, batches)
-        report = exporter.export(int8, example, batches, paths[names[2]])
-        write_peers(paths[names[0]], paths[names[1]], paths[names[3]], batches)
+        report = exporter.export(int8, example, batches, paths["our int8"])
+        write_nncf(paths["float"], paths["NNCF's int8"], batches)
+        for name, fixed_name in fixed.items():
+            write_with_fixed_batch(paths[name], paths[fixed_name])
 
         sessions = {name: exporter.open(path, 1) for name, path in paths.items()}
         times = paired_times({name: exporter.bind(sessions[name], example) for name in names})
-        fastest_float = min(names[:2], key=lambda name: statistics.median(times[name]))
+        fastest_float = min(
+            "float", fixed["float"], key=lambda name: statistics.median(times[name])
+        )
+        peer = times["NNCF's int8"]
         print(f"\n{processor()} The weights are random; the error is against the float model.")
         print(f"In our int8 file, these compute in float: {', '.join(report.unfused) or 'none'}.\n")
         print("| File | MB | ms | Speed-up over float | Time over NNCF's | Error |")
@@ -95,7 +106,7 @@ def main():
             print(
                 f"| {name} | {size / 1e6:.1f} | {statistics.median(times[name]):.1f} "
                 f"| {ratio(times[fastest_float], times[name]):.2f} "
-                f"| {ratio(times[name], times[names[3]]):.2f} "
+                f"| {ratio(times[name], peer):.2f} "
                 f"| {(outputs - expected).norm() / expected.norm():.1%} |"
             )
 
