@@ -5,6 +5,7 @@ et al., 2023): a unit costs the error that is left once all other columns have m
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Self
 
 import attrs
@@ -41,10 +42,9 @@ class Slim(Slimmer):
 
     def rank(self, readers: Sequence[Reader]) -> Ranking:
         if max(reader.hessian.shape[-1] for reader in readers) > _FLOAT64_COLUMNS:
-            try:
+            # Rounding may make a matrix indefinite.
+            with suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
                 return _rank(readers, torch.float32)
-            except torch.linalg.LinAlgError:  # Rounding has made a matrix indefinite.
-                pass
         return _rank(readers, torch.float64)
 
 
@@ -84,12 +84,13 @@ class _Surgery:
     def costs(self) -> Tensor:
         """Return the error that removing each unit alone would add."""
         if self.size == 1:
-            return (self.weights.square().sum(2) / self.inverse.diagonal(dim1=1, dim2=2)).sum(0)
+            squares = self.weights.square().sum(2)
+            return torch.sum(squares / self.inverse.diagonal(dim1=1, dim2=2), dim=0)
         by_unit = self.inverse.unflatten(1, (-1, self.size)).unflatten(3, (-1, self.size))
         blocks = by_unit.diagonal(dim1=1, dim2=3).movedim(-1, 1)
         weights = self.weights.unflatten(1, (-1, self.size))
         inverse_blocks = torch.cholesky_inverse(torch.linalg.cholesky(blocks))
-        return (inverse_blocks * (weights @ weights.mT)).sum((0, 2, 3))
+        return torch.sum(inverse_blocks * (weights @ weights.mT), dim=(0, 2, 3))
 
     def without(self, removed: Tensor, kept: Tensor) -> tuple[Self, Tensor]:
         """Remove units in the given order. Return what is left, and the error that each added."""

@@ -28,6 +28,7 @@ from runner.workload.lightning.transfer import transfer_batch
 
 _CALIBRATION_BATCHES = 16
 _SHARDING_STRATEGIES = (FSDPStrategy, DeepSpeedStrategy, ModelParallelStrategy)
+_SPAWNS = ("spawn", "fork", "forkserver")
 _WEIGHT_AVERAGING = (WeightAveraging, StochasticWeightAveraging)
 _NEEDS_LENGTH = "Fine-tuning spreads the recipe's schedule over the fit, so it needs its length."
 
@@ -126,6 +127,8 @@ class OptimizationCallback(Callback):
     def _check_trainer(self, trainer: Any, stage: str) -> None:
         if isinstance(trainer.strategy, _SHARDING_STRATEGIES):
             raise UserError("Sharded weights can't be compressed. Use one device or DDP.")
+        if has_slimmer(self.config) and getattr(trainer.strategy, "_start_method", None) in _SPAWNS:
+            raise UserError("A spawned process can't hand new shapes back. Use strategy=ddp.")
         if not self._trains:
             return
         if any(isinstance(callback, _WEIGHT_AVERAGING) for callback in trainer.callbacks):
@@ -145,6 +148,9 @@ class OptimizationCallback(Callback):
                 plan = self._plan_with_data(trainer, module)
             else:
                 plan = self._plan(module)
+            if self._trains and plan.slimming and trainer.state.fn != "fit":
+                self._attach_for_checkpoint(module, plan)
+                return
             if self._trains:
                 self._attach(module, plan)
             self._planned = True
@@ -180,6 +186,18 @@ class OptimizationCallback(Callback):
         self._hooks.enter_context(replaced(module, "on_load_checkpoint", on_load_checkpoint))
         float_module = Snapshot(module)
         self._refit = attach(module, plan)
+
+    def _attach_for_checkpoint(self, module: LightningModule, plan: Plan) -> None:
+        """Outside a fit only a checkpoint can fill slim shapes. Without one, the module stays."""
+        hook = module.on_load_checkpoint
+
+        def on_load_checkpoint(content: Any) -> None:
+            attach(module, plan)
+            self._planned = True
+            hook(content)
+
+        assert self._hooks is not None
+        self._hooks.enter_context(replaced(module, "on_load_checkpoint", on_load_checkpoint))
 
     def _reattach(self, module: LightningModule, hook: Callable[[Any], None], content: Any) -> None:
         """Make the weights trainable again while a checkpoint loads.

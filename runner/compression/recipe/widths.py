@@ -117,20 +117,14 @@ def _asked_width(group: Group, match: Match[Rule]) -> int:
 def _deciding_writer(group: Group, matches: Mapping[str, Match[Rule]]) -> str:
     """The most specific rule decides. Among equals one that slims does, and of those the widest."""
 
-    def rank(writer: str) -> tuple[bool | int, ...]:
+    def rank(writer: str) -> tuple[int, ...]:
         match = matches[writer]
         kind, _, _ = (match.label or "").partition(":")
+        specificity = (kind == "name", kind == "type", match.exact)
         slims = slimmer_of(match.config) is not None
-        is_own = writer == group.name  # Other writers may have their rules for other groups.
-        is_exact = is_own and slims and match.exact and kind == "name"
-        return (
-            kind == "name",
-            kind == "type",
-            match.exact,
-            slims,
-            is_exact,
-            _asked_width(group, match),
-        )
+        # Another writer's rule may be meant for another group that it writes too.
+        names_group = match.label == f"name:{group.name}"
+        return *specificity, slims, names_group, _asked_width(group, match)
 
     return max(group.writers, key=rank)
 

@@ -14,9 +14,11 @@ _FAINT_SCALE = 0.05
 
 @attrs.frozen
 class Aftermath:
-    """Attributes:
-    norm: a batch norm that only this layer feeds. Its mean can stand in for the layer's bias.
-    skip: what the result is added to, if that is known by the time the layer runs.
+    """What a layer's output goes into.
+
+    Attributes:
+        norm: a batch norm that only this layer feeds. Its mean can stand in for the layer's bias.
+        skip: what the result is added to, if that is known by the time the layer runs.
     """
 
     norm: Step | None
@@ -27,7 +29,7 @@ class Aftermath:
         if self.norm is None:
             return 1.0
         variance = replay[self.norm.argument("running_var")].detach().float()
-        deviation = (variance + self.norm.argument("eps")).sqrt()
+        deviation: Tensor = (variance + self.norm.argument("eps")).sqrt()
         if self.norm.argument("weight") is None:
             return deviation
         scale = replay[self.norm.argument("weight")].detach().float()

@@ -66,10 +66,11 @@ class Flow:
             if tensor is not None
         ]
         counts = Counter(identity for _, identity in uses)
-        for key, identity in uses:
-            if counts[identity] > 1:
-                for numbers in self.state.get(key, []):
-                    self.ties.freeze(numbers, f'"{key[0]}" shares its {key[1]} with another module')
+        tied = {module: name for (module, name), identity in uses if counts[identity] > 1}
+        # All of such a module stays, because a refit for fewer inputs would change its bias too.
+        for (module, _), axes in self.state.items():
+            for numbers in axes if module in tied else ():
+                self.ties.freeze(numbers, f'"{module}" shares its {tied[module]} with another one')
 
     def through_layer(self, step: Step) -> None:
         """Tie the input's channels to the weight's columns. The output's are the weight's rows."""

@@ -63,12 +63,11 @@ def group_channels(flow: Flow, trace: Trace, units: Units) -> Channels:
     positions: Counter[str] = Counter()
     for step in trace.steps:
         if step.operation is None:
-            module = model.get_submodule(step.module)
-            layer = LayerMatrix(module)
+            layer = LayerMatrix(model.get_submodule(step.module))
             value = step.inputs[0] if layer.is_transposed else step.outputs[0]
             positions[step.module] += layer.position_count(value.shape)
             # A tied weight is in the trace under its first name only.
-            tensors.setdefault((step.module, "weight"), Sized(tuple(module.weight.shape), {}))
+            tensors.setdefault((step.module, "weight"), Sized(layer.shape, {}))
     return Channels(
         groups=tuple(groups),
         unit_count=units.count,

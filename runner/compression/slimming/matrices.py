@@ -38,6 +38,7 @@ class LayerMatrix:
     def __init__(self, module: nn.Module) -> None:
         self._module: Any = module
         self._layer: Layer = layers_of(module)["weight"]
+        self.shape = self._layer.shape
         self.is_transposed = self._layer.kind == "transposed convolution"
         self.is_convolution = self._layer.kind == "convolution"
         self.output_axis = self._layer.axis

@@ -20,7 +20,6 @@ _MOST_SAMPLES = 2**15
 _GRADIENT_SAMPLES = 2**12
 # The share of the gradients' covariance that gives way to its diagonal, as it is a noisy estimate.
 _SHRINKAGE = 0.3
-_POWER = 1.0
 
 
 @attrs.frozen(eq=False)
@@ -98,7 +97,7 @@ class LayerSampler:
             norms = gradients.norm(dim=1)
             self._add_gradients(gradients, norms)
             if not layer.is_transposed:
-                importance = _evened_out(norms.reshape(shape) ** _POWER, call.real)
+                importance = _evened_out(norms.reshape(shape), call.real)
         if call.real is not None:
             importance = importance * call.real
         wanted = max(_SAMPLES_PER_COLUMN * layer.columns, _TARGETS // (layer.outputs * layer.taps))

@@ -28,9 +28,11 @@ _ACTIVATION_BYTES = 2 * 2**30
 
 @attrs.frozen(eq=False)
 class ChannelStats:
-    """Attributes:
-    rankings: by the name of the group.
-    samples: for each of `batches`, those of each call of a layer that reads a ranked group.
+    """All that slimming needs of the data, for any widths.
+
+    Attributes:
+        rankings: by the name of the group.
+        samples: for each of `batches`, those of each call of a layer that reads a ranked group.
     """
 
     channels: Channels

@@ -16,8 +16,10 @@ FIXED = -1
 
 
 class ChannelTies:
-    """Attributes:
-    frozen: channels that must stay, each lot with the reason, in the order in which it was found.
+    """What is known so far of the channels, which are numbered from 0.
+
+    Attributes:
+        frozen: channels that must stay, each lot with its reason, in the order of finding.
     """
 
     def __init__(self) -> None:

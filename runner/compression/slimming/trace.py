@@ -154,7 +154,7 @@ def _returned_tensors(found: Any, seen: set[int]) -> Iterator[Tensor]:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, model: nn.Module, trace: Trace) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._model = model
         self._trace = trace
         self._values = WeakIdKeyDictionary()

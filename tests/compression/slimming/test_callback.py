@@ -76,3 +76,12 @@ def test_a_checkpoint_of_the_fit_resumes_and_validates(tmp_path):
     (same_module,) = trainer.validate(whole, loader(), ckpt_path=last, verbose=False)
     (fresh,) = trainer_with(TRAINED).validate(Net(), loader(), ckpt_path=last, verbose=False)
     assert fresh == same_module
+
+
+def test_validating_before_the_fit_scores_the_float_model():
+    model = Net()
+    trainer = trainer_with(TRAINED)
+    trainer.validate(model, loader(), verbose=False)
+    assert model.net[0].out_features == 16
+    trainer.fit(model, loader())
+    assert model.net[0].out_features == 8

@@ -70,7 +70,7 @@ def test_a_model_that_cannot_be_traced_gets_the_other_methods(project):
     recipe = ("optimization=slim", "optimization.global_config.quantize.bits=8")
     ended = run(project, *TOY, "model._target_=branching.Net", *recipe)
     note = "No channels were removed, because the model can't be traced"
-    assert any(note in own["text"] for own in ended.result["notes"])
+    assert any(note in text for text in ended.result["notes"])
     first = ended.result["modules"][0]
     assert first["methods"] == ["quantize"]
     assert "depends on the values that it computes" in first["note"]

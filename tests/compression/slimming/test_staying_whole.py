@@ -73,10 +73,11 @@ def test_a_layer_that_runs_only_in_training_keeps_its_inputs():
     assert reasons(model)["first"] == '"extra" did not run in the trace, and may read them'
 
 
-def test_tied_weights_stay_whole():
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_layers_that_share_a_tensor_stay_whole(name):
     model = Between(lambda net, x: net.twin(x))
     model.twin = nn.Linear(16, 16)
-    model.twin.weight = model.second.weight
+    setattr(model.twin, name, getattr(model.second, name))
     assert not find_channels(model, X).free
 
 
