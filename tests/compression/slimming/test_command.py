@@ -62,7 +62,7 @@ def test_fine_tuning_a_slimmed_and_quantized_model_resumes_exactly(project):
     assert resumed.result["stages"] == {"train": "reused", "optimize": "resumed"}
     assert resumed.packed == whole.packed
     assert resumed.result["modules"][0]["methods"] == ["slim", "quantize"]
-    assert resumed.result["optimized"]["score"] > 0.7
+    assert resumed.result["optimized"]["score"] > resumed.result["baseline"]["score"]
 
 
 def test_a_model_that_cannot_be_traced_gets_the_other_methods(project):
