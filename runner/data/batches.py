@@ -79,6 +79,10 @@ class Batches:
         """The batches in an epoch; for a source without a length that takes one pass."""
         return sum(1 for _ in guarded_batches(self.source))
 
+    def count_up_to(self, limit: int) -> int:
+        """Return `count`, or `limit` if that is less. The source may be endless."""
+        return sum(1 for _ in itertools.islice(guarded_batches(self.source), limit))
+
     @property
     def dataset(self) -> Any:
         """Users' hooks read this from `trainer.train_dataloader`."""
@@ -102,6 +106,9 @@ class SizedBatches(Batches):
     @cached_property
     def count(self) -> int:
         return len(self.source)
+
+    def count_up_to(self, limit: int) -> int:
+        return min(limit, self.count)
 
     def __len__(self) -> int:
         return self.count

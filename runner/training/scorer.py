@@ -46,6 +46,7 @@ class Scorer:
         self._workload = workload
         self._trainers = trainers
         self._score: Score | None = None
+        self._limited_counts: dict[Split, int] = {}
 
     def learn(self, model: nn.Module) -> None:
         """Find the metric that judges the run, and prove that `model` gives it."""
@@ -135,7 +136,9 @@ class Scorer:
         if limit is None:
             return batches.count
         if isinstance(limit, int):
-            return min(limit, batches.count)
+            if split not in self._limited_counts:
+                self._limited_counts[split] = batches.count_up_to(limit)
+            return self._limited_counts[split]
         return int(batches.count * limit)
 
     def folds(self, split: Split) -> Iterator[list[Any]]:

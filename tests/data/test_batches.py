@@ -1,8 +1,10 @@
 """Batches for scoring."""
 
+import itertools
+
 import torch
 
-from runner.data.batches import of_dataset
+from runner.data.batches import of_dataset, of_loader
 
 
 class Sentences(list):
@@ -18,3 +20,10 @@ def test_regrouping_by_length_keeps_the_scored_samples_and_saves_padding():
     assert [length for batch in regrouped[6:] for length in batch] == lengths[24:]
     assert sorted(map(max, regrouped[:6])) == sorted(lengths[:24])[3::4]
     assert regrouped == [batch.tolist() for batch in plain.by_length(6)]
+
+
+def test_a_limit_ends_the_count_of_an_endless_stream():
+    stream = itertools.count()
+    assert of_loader(stream, 0).count_up_to(3) == 3
+    assert next(stream) == 3
+    assert of_loader(iter("ab"), 0).count_up_to(3) == of_loader("ab", 0).count_up_to(3) == 2
