@@ -78,7 +78,12 @@ def find_samples(
         raise UserError(f"data.path={root}: is a file. Give {file_type.layout}.")
     folders = _split_folders(root)
     if any(map(_has_folders, folders.values())):
-        return _labelled_samples(root, folders, file_type, classes, pretrained)
+        try:
+            return _labelled_samples(root, folders, file_type, classes, pretrained)
+        except UserError as error:
+            if not _needs_no_classes(classes, pretrained):
+                raise
+            log.warning("%s is no classifier, so folders are not labels: %s", pretrained, error)
     if classes is not None:
         raise UserError(
             f"data.classes is set, but {folders['train']} has no class folders. Leave it out, or "
@@ -134,18 +139,28 @@ def _labelled_samples(
             places.setdefault(label, str(folder / label))
             files += found
             labels += [label] * len(found)
+    loose = sum(Path(stray).suffix.lower() in file_type.extensions for stray in strays)
+    if loose > len(files) and _needs_no_classes(classes, pretrained):
+        raise UserError(f"{root}: most of its {file_type.plural} are in no class's folder.")
     trained = sorted(set(labels[: counts["train"]]))
-    try:
-        names, numbers = number_labels(places, trained, classes, pretrained)
-    except UserError as error:
-        if classes is not None or not pretrained or is_classifier(pretrained):
-            raise
-        # An embedder or a detector has no use for classes, so its files may lie in any folders.
-        log.warning("%s is no classifier, so folders do not count as labels: %s", pretrained, error)
-        return _unlabelled_samples(root, folders, file_type)
-    file_type.report_strays(strays)
+    names, numbers = number_labels(places, trained, classes, pretrained)
     targets = np.array([numbers[label] for label in labels])
-    return FolderSamples(files, targets, names, divide(targets, counts, f"data.path={root}"))
+
+    groups = targets
+    is_one_of_each = len(counts) == 1 and len(trained) == len(files)
+    # Every group keeps a file for training, which a classifier that knows the classes can spare.
+    if is_one_of_each and classes is None and pretrained and is_classifier(pretrained):
+        groups = np.zeros_like(targets)
+    split_rows = divide(groups, counts, f"data.path={root}")
+    file_type.report_strays(strays)
+    return FolderSamples(files, targets, names, split_rows)
+
+
+def _needs_no_classes(classes: Classes, pretrained: str | None) -> bool:
+    """Tell whether the model is such as an embedder, whose files may lie in any folders."""
+    if classes is not None or not pretrained:
+        return False
+    return not is_classifier(pretrained)
 
 
 def _has_folders(folder: Path) -> bool:

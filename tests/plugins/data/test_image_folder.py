@@ -120,6 +120,37 @@ def test_the_folders_of_an_embedders_images_need_not_be_classes(tmp_path, caplog
     assert 'test/c: the label "c" is not in the training data' in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("sizes", "loose"),
+    [([1] * 4, 0), ([3, 3, 0], 0), ([3, 3], 7)],
+    ids=["one each", "an empty folder", "mostly loose"],
+)
+def test_an_embedder_gets_every_image_of_any_layout(tmp_path, sizes, loose):
+    from tests.plugins.models import tiny_models
+
+    tiny_models.images(tmp_path / "d", loose)
+    for number, size in enumerate(sizes):
+        tiny_models.images(tmp_path / "d" / str(number), size)
+    model = tiny_models.dinov2(tmp_path / "model")
+    splits = ImageFolder(path=str(tmp_path / "d"), pretrained=model).load()
+    assert splits.info.kind == "unlabelled"
+    assert len(splits.train) + len(splits.val or ()) + len(splits.test) == sum(sizes) + loose
+
+
+def test_a_pretrained_classifier_is_scored_on_one_image_of_each_class(tmp_path):
+    from tests.plugins.data import tiny_hub
+    from tests.plugins.models import tiny_models
+
+    for number in range(10):
+        tiny_models.images(tmp_path / "d" / str(number), 1)
+    model = tiny_hub.image_classifier(tmp_path / "model", labels="abcdefghij")
+    splits = ImageFolder(path=str(tmp_path / "d"), pretrained=model).load()
+    parts = [splits.train, splits.val, splits.test]
+    assert list(map(len, parts)) == [7, 1, 2]
+    labels = [int(part[index][1]) for part in parts for index in range(len(part))]
+    assert sorted(labels) == list(range(10))
+
+
 def test_a_pretrained_model_gives_preprocessing_and_label_numbers(tmp_path):
     transformers = pytest.importorskip("transformers")
     model = tiny_hub.image_classifier(tmp_path / "model")
