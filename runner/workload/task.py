@@ -60,6 +60,8 @@ class TaskFinder:
             outputs = self._samples.try_model(model)
         kind = self._find_kind(model, outputs)
         cls = registry.objectives.get(kind)
+        if cls.metric is not None and self._settings.score != AGREEMENT:
+            self._refuse_running_text(model)
         holds = self._settings.outputs if cls.has_classes else "values"
         form = OutputFormat(holds, self._find_axis(main_output(outputs)))
         objective = cls(form, self._find_labels(model))
@@ -113,6 +115,19 @@ class TaskFinder:
                 return name
         info = self._data.info_if_known
         return _KIND_OF_DATA["unlabelled" if info is None else info.kind]
+
+    def _refuse_running_text(self, model: nn.Module) -> None:
+        """The labels of a text are its next tokens, which only a causal model predicts."""
+        task = model_task(model)
+        if task is None or (task.kind == "generation" and task.complete_inputs is None):
+            return
+        info = self._data.info_if_known
+        # Arrays of this kind have no tokenizer, and may hold a tag for each token.
+        if info is not None and info.kind == "language_model" and "tokenizer" in info.preprocessing:
+            raise UserError(
+                f"data=text: its labels are the next tokens, which {type(model).__name__} does not "
+                "predict. Use data=lines, which needs no labels, or a causal language model."
+            )
 
     def _find_labels(self, model: nn.Module) -> tuple[str, ...] | None:
         info = self._data.info_if_known

@@ -68,3 +68,11 @@ def test_one_command_gives_a_file_and_answers(tmp_path, model, data, inputs, out
 )
 def test_only_model_hf_is_untrained_by_default(overrides, epochs):
     assert compose(overrides).trainer.max_epochs == epochs
+
+
+@pytest.mark.parametrize("model", [case(tiny.tagger, optional=False), case(tiny.t5)])
+def test_running_text_is_refused_for_a_model_that_is_not_causal(tmp_path, model):
+    tiny.lines(tmp_path / "s.txt")
+    model(tmp_path / "model")
+    options = ["model=hf", "model.name=./model", "data=text", "data.path=s.txt", "data.length=8"]
+    assert "does not predict. Use data=lines" in command.run(tmp_path, *options, code=2).output
