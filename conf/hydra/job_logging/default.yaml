@@ -19,3 +19,6 @@ loggers:
   httpx2: {level: WARNING}
   onnx_ir: {level: WARNING}
   onnxscript: {level: WARNING}
+  # ExecuTorch brings torchao. transformers then imports it, and it warns of kernels that no run uses.
+  torchao: {level: ERROR}
+  torch.utils._pytree: {level: ERROR}
