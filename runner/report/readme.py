@@ -41,10 +41,13 @@ def readme(
             f"```python\n{snippet.script(interface, call)}```",
         ]
     loading = 'runner.load(".")' if is_ours else 'runner.load(".", MyNet())'
+    predicting = "runner run=. task=predict"
+    if interface.reads_new_inputs:
+        predicting += " predict.input=FILE"  # Without it, the task needs the training data.
     blocks += [
         "## With Shrink Runner",
-        f"`{loading}` gives the model in {result.packed.file}, and `runner run=. task=predict` "
-        "writes its answers. config.yaml has all the settings, and result.json all the figures.",
+        f"`{loading}` gives the model in {result.packed.file}, and `{predicting}` writes its "
+        "answers. config.yaml has all the settings, and result.json all the figures.",
     ]
     return "\n\n".join(blocks) + "\n"
 

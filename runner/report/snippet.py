@@ -24,12 +24,16 @@ class ModelInterface:
 
     Attributes:
         inputs, outputs: those of the batch that was timed.
+        one_sample: the inputs as a batch of 1, which every exported file takes.
         guide: how the data becomes the inputs; None if its source does not say.
+        reads_new_inputs: whether `predict.input` is known to work for this data.
     """
 
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
+    one_sample: Mapping[str, Tensor]
     guide: InputGuide | None
+    reads_new_inputs: bool
     objective: Objective
 
 
@@ -48,7 +52,7 @@ def script(interface: ModelInterface, call: FileCall) -> str:
     if guide is not None and guide.code is not None:
         preparing = guide.code
     else:
-        preparing = _stand_in_inputs(interface.inputs)
+        preparing = _stand_in_inputs(interface.one_sample)
     parts = [_START, preparing, call.code, _answer(interface) + "print(answer)\n"]
     return "\n".join(parts)
 

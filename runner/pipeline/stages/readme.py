@@ -52,6 +52,7 @@ def _interface(
     with torch.no_grad():
         returned = call(model, example)
     outputs = dict(zip(output_names(returned), tensors(returned), strict=False))
+    one_sample = dict(zip(inputs, tensors(workload.samples.timed_example(1)), strict=False))
 
     guide = None
     source = workload.data.source
@@ -61,8 +62,14 @@ def _interface(
         files = data_folder(run, settings.data)
         request = GuideRequest(info=workload.data.info, example=inputs, files=files)
         guide = source.input_guide(request)
-    objective = workload.task.objective
-    return ModelInterface(inputs=inputs, outputs=outputs, guide=guide, objective=objective)
+    return ModelInterface(
+        inputs=inputs,
+        outputs=outputs,
+        one_sample=one_sample,
+        guide=guide,
+        reads_new_inputs=is_built_in_data(settings.data),
+        objective=workload.task.objective,
+    )
 
 
 def _file_call(result: Result, exporters: Mapping[str, Exporter]) -> FileCall | None:

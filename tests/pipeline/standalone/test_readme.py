@@ -13,7 +13,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests import command
-from tests.pipeline.standalone.cases import EVERY_CASE, ODD_CLASSES, ODD_COLUMN
+from tests.pipeline.standalone.cases import EVERY_CASE, ODD_CLASSES, ODD_COLUMN, arrays
 
 WITHOUT_US = """
 import importlib.util, os, pickle, sys
@@ -67,6 +67,17 @@ def test_the_script_gives_our_answers(moved_run, tmp_path, name):
         np.testing.assert_allclose(outputs[0], ours, atol=1e-4 * abs(ours).max())
     if "label" in run.answers:
         assert answer.tolist() == run.answers["label"].tolist()
+
+
+def test_the_stand_in_is_one_sample_whatever_batch_was_timed(tmp_path):
+    """model.pte takes no other batch."""
+    arrays(tmp_path / "data.npz")
+    words = ("data=npz", "data.path=data.npz", "benchmark.batch_size=4", "exporter=onnx")
+    words += ("model=mlp", "model.hidden=[8]", "trainer.max_epochs=1", "runtime.mode=default")
+    readme = (command.run(tmp_path, *words).directory / "README.md").read_text()
+    assert "as they were timed: input, float32 [4, 4]" in readme
+    assert 'sample = [np.ones([1, 4], "float32")]' in readme
+    assert "task=predict predict.input=FILE" in readme
 
 
 def rendered(folder):
