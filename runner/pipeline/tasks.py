@@ -152,7 +152,7 @@ def _use_model(config: DictConfig, settings: Settings, run: RunDirectory) -> Non
         raise UserError(f"task=export writes into {run.path}, which is read-only. Use a copy.")
     if run.is_read_only() and task == "predict" and not settings.predict.output:
         raise UserError(f"{run.path} is read-only. Name another place with predict.output=FILE.")
-    if not _needs_only_the_folder(settings):
+    if not _needs_only_the_folder(settings, run):
         _warn_of_changed_inputs(settings, run)
 
     from runner.pipeline.job import Runner
@@ -172,7 +172,9 @@ def _use_model(config: DictConfig, settings: Settings, run: RunDirectory) -> Non
         _write_output(run, "benchmark.json", report)
 
 
-def _needs_only_the_folder(settings: Settings) -> bool:
+def _needs_only_the_folder(settings: Settings, run: RunDirectory) -> bool:
+    if not run.model_info.exists():  # It has kept no files, so its tokenizer is from `model.name`.
+        return False
     predicts_new_inputs = settings.task == "predict" and bool(settings.predict.input)
     is_built_in = is_built_in_model(settings.model) and is_built_in_data(settings.data)
     return predicts_new_inputs and is_built_in

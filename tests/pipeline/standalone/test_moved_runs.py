@@ -39,6 +39,14 @@ def test_predict_answers_as_it_did_with_the_hub_and_the_data(moved_run, tmp_path
     assert not runner.load(copy).training
 
 
+def test_a_folder_that_kept_no_files_warns_of_changed_inputs(moved_run, tmp_path):
+    run = moved_run("table")
+    copy = shutil.copytree(run.folder, tmp_path / "copy")
+    (copy / "model_info.json").unlink()
+    output, _ = predict(tmp_path, copy, f"predict.input={run.new}", f"data.path={run.new}")
+    assert "other inputs" in output
+
+
 @pytest.mark.optional
 @pytest.mark.parametrize("name", ["hf_text_classifier", "hf_image_classifier", "whisper"])
 def test_the_test_split_needs_no_hub(moved_run, tmp_path, name):
