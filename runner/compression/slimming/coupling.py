@@ -19,12 +19,13 @@ from runner.compression.slimming.grouping import Units, group_channels
 from runner.compression.slimming.groups import Channels, Group, Widths
 from runner.compression.slimming.operations import follow
 from runner.compression.slimming.trace import Step, Trace, UntraceableError, Value, record
+from runner.compression.tensor.batches import evaluating, run_batch
 from runner.compression.tensor.calls import Inputs
 from runner.errors import UserError
 
 # Their arguments hold sizes, which are judged by the shapes that come out.
 _TAKE_SIZES = {
-    *("broadcast_to", "expand", "group_norm", "layer_norm", "narrow", "reshape", "rms_norm"),
+    *("broadcast_to", "expand", "layer_norm", "narrow", "reshape", "rms_norm"),
     *("slice", "split", "split_with_sizes", "tensor_split", "unflatten", "view"),
 }
 
@@ -39,6 +40,9 @@ def find_channels(model: nn.Module, batch: Inputs) -> Channels:
         except UntraceableError as error:
             return Channels(untraced=str(error))
         except Exception as error:
+            # A batch that the model can't take at all is bad input, so its error comes out.
+            with evaluating(model), torch.no_grad():
+                run_batch(model, batch)
             return Channels(untraced=_first_line(error))
         flow = follow(model, trace)
         units = Units(flow)
@@ -120,6 +124,8 @@ class _Prover:
                 return last
             if found is None or not self._matches(expected, found, stays):
                 return expected
+            if _scalars(expected, self._trace) != _scalars(found, narrow):
+                return expected
         return None if finished else last
 
     def _matches(self, expected: Step, found: Step, stays: np.typing.NDArray[np.bool_]) -> bool:
@@ -128,12 +134,29 @@ class _Prover:
         shapes = [self._units.in_value(value).shape_with(stays) for value in expected.outputs]
         if shapes != [value.shape for value in found.outputs]:
             return False
+        if expected.name == "group_norm":
+            return _keeps_whole_groups(expected, found)
         return expected.name in _TAKE_SIZES or _settings(expected) == _settings(found)
 
 
 def _telling_steps(trace: Trace) -> Iterator[Step]:
     """Leave out `contiguous`, which torch skips for some shapes."""
     return (step for step in trace.steps if step.name != "contiguous")
+
+
+def _keeps_whole_groups(expected: Step, found: Step) -> bool:
+    """Tell whether a group norm's groups are as large as they were. A single one may shrink."""
+    before: int = expected.argument("num_groups")
+    after: int = found.argument("num_groups")
+    if before == 1:
+        return after == 1
+    return expected.inputs[0].shape[1] // before == found.inputs[0].shape[1] // after
+
+
+def _scalars(step: Step, trace: Trace) -> list[str]:
+    """List the constant tensors of one number, such as `torch.tensor(x.shape[1])`."""
+    constants = [trace.constants[value] for value in step.inputs if value in trace.constants]
+    return [repr(tensor.item()) for tensor in constants if tensor.numel() == 1]
 
 
 def _settings(step: Step) -> list[str]:

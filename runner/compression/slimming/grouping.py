@@ -47,14 +47,17 @@ def group_channels(flow: Flow, trace: Trace, units: Units) -> Channels:
     """Return the groups, as far as the trace alone can tell which of them are free."""
     model = flow.model
     tensors = {key: units.in_value(value) for value, key in trace.state.items()}
-    idle_layers = _idle_layers(flow, trace)
+    idle_readers = _idle_readers(flow, trace, units)
     groups = [
-        attrs.evolve(group, frozen=group.frozen or _idle_reader(model, group, idle_layers))
+        attrs.evolve(group, frozen=group.frozen or _idle_reason(group, idle_readers))
         for group in _groups(flow, units, tensors)
     ]
     groups = _named(groups)
 
-    attributes = dict(_head_attributes(model, groups))
+    # An attribute that counts the heads of several groups can follow none of them.
+    claims = list(_head_attributes(model, groups))
+    claim_counts = Counter(key for key, _ in claims)
+    attributes = {key: sized for key, sized in claims if claim_counts[key] == 1}
     for (module, name), numbers in flow.attributes.items():
         shape = size_attribute(model.get_submodule(module), name)
         assert shape is not None
@@ -129,9 +132,21 @@ def _idle_layers(flow: Flow, trace: Trace) -> dict[int, str]:
     return idle
 
 
-def _idle_reader(model: nn.Module, group: Group, idle_layers: dict[int, str]) -> str | None:
+def _idle_readers(flow: Flow, trace: Trace, units: Units) -> dict[int, str]:
+    """By unit, name an idle layer whose inputs would fit a tensor that holds the unit."""
+    idle_layers = _idle_layers(flow, trace)
+    readers: dict[int, str] = {}
+    for step in trace.steps:
+        for value in step.outputs:
+            for numbers in flow[value]:
+                if numbers is not None and len(numbers) in idle_layers:
+                    readers |= dict.fromkeys(units.of(numbers).tolist(), idle_layers[len(numbers)])
+    return readers
+
+
+def _idle_reason(group: Group, idle_readers: dict[int, str]) -> str | None:
     """A layer that runs only in training, or for other inputs, may need all these channels."""
-    idle = idle_layers.get(LayerMatrix(model.get_submodule(group.name)).outputs)
+    idle = idle_readers.get(int(group.units[0]))
     if idle is None or group.unit == "heads":
         return None
     return f'"{idle}" did not run in the trace, and may read them'

@@ -35,6 +35,11 @@ def reasons(model, inputs=X):
     [
         (lambda _, x: x.view(-1, 16), "view in the model's forward relies on their number"),
         (lambda _, x: x / x.shape[-1] ** 0.5, "div in the model's forward relies on their number"),
+        (lambda _, x: x / torch.tensor(x.shape[-1]), "relies on their number"),
+        (
+            lambda _, x: F.group_norm(x.flatten(0, 1), 4),
+            "group_norm in the model's forward relies on their number",
+        ),
         (lambda _, x: x.softmax(-1), "softmax in the model's forward mixes them"),
         (
             lambda _, x: torch.fft.fft(x).real,
@@ -79,6 +84,23 @@ def test_layers_that_share_a_tensor_stay_whole(name):
     model.twin = nn.Linear(16, 16)
     setattr(model.twin, name, getattr(model.second, name))
     assert not find_channels(model, X).free
+
+
+def test_a_layer_that_reads_a_concatenation_only_in_training_keeps_its_inputs():
+    def join(net, x):
+        both = torch.cat([x, net.side(x)], dim=-1)
+        return net.merge(both) + (net.extra(both).mean() if net.training else 0)
+
+    model = Between(join)
+    model.side = nn.Linear(16, 8)
+    model.merge = nn.Linear(24, 16)
+    model.extra = nn.Linear(24, 2)
+    assert [group.name for group in find_channels(model, X).free] == ["merge", "second"]
+
+
+def test_a_batch_that_the_model_cannot_take_is_an_error():
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        find_channels(Between(lambda _, x: x), torch.randn(2, 7))
 
 
 def test_features_that_are_returned_in_an_object_stay_whole():
@@ -138,3 +160,26 @@ def test_heads_go_if_the_attribute_that_counts_them_is_known(mix):
     assert [(group.width, group.unit) for group in channels.free] == [(4, "heads")]
     assert_sliced_equals_masked(model, channels, X)
     assert "relies on their number" in reasons(Attention("eyes", mix))["qkv"]
+
+
+def test_heads_stay_whole_if_one_attribute_counts_those_of_two_attentions():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = 4
+            self.qkv1 = nn.Linear(6, 72)
+            self.out1 = nn.Linear(24, 6)
+            self.between = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 6))
+            self.qkv2 = nn.Linear(6, 72)
+            self.out2 = nn.Linear(24, 6)
+
+        def attend(self, x):
+            parts = x.reshape(*x.shape[:2], 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+            return F.scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2)
+
+        def forward(self, x):
+            x = x + self.out1(self.attend(self.qkv1(x)))
+            x = x + self.between(x)
+            return x + self.out2(self.attend(self.qkv2(x)))
+
+    assert [group.name for group in find_channels(Twice(), X).free] == ["between.0"]
