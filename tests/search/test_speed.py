@@ -164,6 +164,15 @@ def test_a_form_that_is_slower_on_this_machine_is_not_chosen():
     assert found.chosen.choice[:4] == (1,) * 4 and found.chosen.speedup > 2
 
 
+def test_a_layer_that_got_no_kernel_goes_back_to_float():
+    machine = Machine()
+    fastest = machine.table.best("layer_ms", divergence=0.01)
+    assert fastest[1] == 0
+    in_float = (fastest[0], 1, *fastest[2:])
+    machine.table.learn(fastest, machine.float_ms / machine.speedup(in_float), 0.0, unserved=[1])
+    assert machine.table.best("layer_ms", divergence=0.01)[1] == 1
+
+
 @pytest.mark.parametrize("misses", [0, 2, 99])
 def test_a_miss_by_one_sample_does_not_rule_out_faster_recipes_but_is_never_chosen(truth, misses):
     """A sample is worth 0.007. The first few recipes lose two, and all others one."""

@@ -67,7 +67,9 @@ class Attempts:
 
         ms = races.float_time.ms / raced.speedup
         assert isinstance(self.space.table, TimedTable)
-        self.space.table.learn(choice, ms, raced.error)
+        units = enumerate(self.space.units)
+        unserved = [position for position, unit in units if not raced.serves(unit)]
+        self.space.table.learn(choice, ms, raced.error, unserved)
 
         val_score = raced.val_score
         if val_score is None:

@@ -16,8 +16,8 @@ from runner.compression.recipe.config import (
 from runner.compression.slimming.groups import Channels
 from runner.compression.slimming.refit import resized_copy
 from runner.compression.tensor.calls import Inputs
-from runner.pipeline.stages.trial_races import TrialRaces
-from runner.search.speed.cost_model import FLOAT, CostModel, TimedFile
+from runner.pipeline.stages.trial_races import Raced, TrialRaces
+from runner.search.speed.cost_model import FLOAT, CostModel, Floats, TimedFile
 from runner.search.speed.work import WorkCounter, form_of
 from runner.search.units import RecipeBuilder, Unit, rule_label
 
@@ -63,9 +63,11 @@ class Survey:
 
         Return the fitted costs, and by the index of each useful rule the units that it speeds up.
         """
+        float_speedup = 1.0
         if widths:
-            self._time(units, None, widths)
-        served = [self._time(units, rule, widths) for rule in rules]
+            float_speedup = self._time([], None, widths).speedup or 1.0
+        working = [unit for unit in units if self._whole_amounts(unit).any()]
+        served = [self._served(working, rule, widths, float_speedup) for rule in rules]
         costs = CostModel(self._files)
 
         faster = {}
@@ -75,34 +77,64 @@ class Survey:
                 faster[index] = [unit for unit, saving in savings.items() if saving]
         return costs, faster
 
+    def _served(
+        self,
+        units: Sequence[Unit],
+        rule: ModuleOptimizationConfig,
+        widths: Mapping[str, int],
+        float_speedup: float,
+    ) -> list[Unit]:
+        """Return the units that a kernel serves under `rule`, if together they beat float.
+
+        If they don't, a few of them are unlikely to: each change of precision costs a conversion.
+        """
+        units = [unit for unit in units if unit.adapt_rule(rule, lacking="hessian")]
+        while units:
+            raced = self._time(units, rule, widths)
+            if raced.speedup is None:
+                break
+            served = list(filter(raced.serves, units))
+            if raced.speedup >= (1 + _LEAST_SAVING) * float_speedup:
+                return served
+            if served == units:
+                break
+            units = served  # The others may have hidden a gain.
+        return []
+
+    def _whole_amounts(self, unit: Unit) -> Floats:
+        amounts: Floats = self._float.work.amounts[self._counter.place(unit)]
+        return amounts
+
     def _saving(self, costs: CostModel, unit: Unit, rule: Rule) -> float:
         """Predict what `rule` saves at the unit's whole width, where it saves most."""
-        place = self._counter.place(unit)
-        time = partial(costs.layer_ms, place, self._float.work.amounts[place])
+        time = partial(costs.layer_ms, self._counter.place(unit), self._whole_amounts(unit))
         return max(time(FLOAT) - time(form_of(unit, rule)), 0.0)
 
-    def _time(self, units: Sequence[Unit], rule: Rule, widths: Mapping[str, int]) -> list[Unit]:
-        """Time a file with `rule` on all units that do work. Return those that a kernel serves."""
-        chosen: dict[Unit, Rule] = {}
-        for unit in units:
-            if rule and self._float.work.amounts[self._counter.place(unit)].any():
-                chosen[unit] = unit.adapt_rule(rule, lacking="hessian")
+    def _time(self, units: Sequence[Unit], rule: Rule, widths: Mapping[str, int]) -> Raced:
+        """Time a file with `rule` on these units, and keep its time for the cost model."""
+        chosen = {unit: rule and unit.adapt_rule(rule, lacking="hessian") for unit in units}
         recipe = self._recipes.with_choices(chosen)
         recipe.finetune = FinetuneConfig()
 
         key = ["shapes", widths, recipe.as_dict()]
         raced = self._races.race(key, partial(self._stand_in, widths, recipe), scored=False)
-        label = rule_label(rule.as_dict() if rule else None)
+        label = "float"
+        if rule:
+            label = f"{rule_label(rule.as_dict())} on {len(units)} module(s)"
         if raced.speedup is None:
             self.notes.append(f"The search could not time {label}: {raced.failure}")
-            return []
+            return raced
         where = " at half the widths" if widths else ""
         log.info("With %s%s, the speed is %.2fx", label, where, raced.speedup)
 
-        work = self._counter.work(widths, {unit: form_of(unit, chosen[unit]) for unit in chosen})
+        forms = {}
+        for unit, own_rule in chosen.items():
+            forms[unit] = form_of(unit, own_rule)
+            if not raced.serves(unit):
+                forms[unit] = forms[unit].without_kernel()
+        work = self._counter.work(widths, forms)
         self._files.append(TimedFile(work, self._float.ms / raced.speedup, raced.error))
-        unfused = set(raced.unfused)
-        return [unit for unit, own in chosen.items() if own and not unfused.issuperset(unit.names)]
+        return raced
 
     def _stand_in(self, widths: Mapping[str, int], recipe: OptimizationConfig) -> nn.Module:
         model = resized_copy(self._model, self._channels, widths)

@@ -17,6 +17,7 @@ from runner.pipeline.stages.backends import Backend, Backends, NotScorableError
 from runner.pipeline.stages.export import export, with_runtime
 from runner.runs.result import FailedExport
 from runner.search.cache import MeasurementCache
+from runner.search.units import Unit
 from runner.training.scorer import Scorer
 
 # For each contestant. A search acts on differences of a few percent.
@@ -53,6 +54,10 @@ class Raced:
     unfused: list[str] = attrs.field(factory=list)
     val_score: float | None = None
     failure: str | None = None
+
+    def serves(self, unit: Unit) -> bool:
+        """Tell whether the unit is float, or a kernel serves one of its modules."""
+        return not set(self.unfused).issuperset(unit.names)
 
 
 @attrs.define(kw_only=True, slots=False)

@@ -42,6 +42,11 @@ class Form:
     name: str = "float"
     bits: int = 32
     integer: bool = False
+    has_kernel: bool = True
+
+    def without_kernel(self) -> "Form":
+        """Return the form of such a layer where the runtime computes it in float after all."""
+        return Form(self.name, has_kernel=False)
 
     def typical_prices(self) -> Floats:
         """Fewer bits are read faster. Integers multiply faster, but must be converted first."""

@@ -6,7 +6,7 @@ answer, until that stays the same.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import attrs
 
@@ -49,7 +49,7 @@ class TimedTable:
         fixed_forms: Sequence[Form],
         costs: CostModel,
     ) -> None:
-        self._units = units
+        self._units = list(units)
         self.groups = groups
         self._amounts = amounts
         self._fixed_forms = fixed_forms
@@ -70,8 +70,17 @@ class TimedTable:
             if index < len(widths) - 1
         }
 
-    def learn(self, choice: Choice, ms: float, error: float) -> None:
-        """Correct the predictions by the time that this choice's file really took."""
+    def learn(self, choice: Choice, ms: float, error: float, unserved: Iterable[int] = ()) -> None:
+        """Correct the predictions by the time that this choice's file really took.
+
+        `unserved` are the positions in the choice of the units that no kernel served in it.
+        """
+        for position in unserved:
+            unit = self._units[position]
+            forms = list(unit.forms)
+            if forms[choice[position]] != FLOAT:
+                forms[choice[position]] = forms[choice[position]].without_kernel()
+            self._units[position] = attrs.evolve(unit, forms=forms)
         self._costs = self._costs.with_file(TimedFile(self._work(choice), ms, error))
 
     def total(self, choice: Choice, quantity: str) -> float:
