@@ -1,6 +1,9 @@
 """Choose one option for each unit: a multiple-choice knapsack, solved by HiGHS."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Protocol
 
 import attrs
@@ -109,13 +112,27 @@ def _solve(variables: list[_Variable], unit_count: int, limits: list[float]) -> 
         if limit > 0:
             constraints.append(optimize.LinearConstraint(1e4 * load / limit, ub=1e4))
 
-    result = optimize.milp(
-        costs,
-        integrality=1,
-        bounds=optimize.Bounds(0, 1),
-        constraints=constraints,
-        options=dict(_SOLVER_OPTIONS),
-    )
+    with _without_native_output():
+        result = optimize.milp(
+            costs,
+            integrality=1,
+            bounds=optimize.Bounds(0, 1),
+            constraints=constraints,
+            options=dict(_SOLVER_OPTIONS),
+        )
     if result.x is None:
         return None
     return tuple(variable.index for variable, x in zip(variables, result.x, strict=True) if x > 0.5)
+
+
+@contextmanager
+def _without_native_output() -> Iterator[None]:
+    """HiGHS prints a line for its developers when it repairs a solution, whatever its options."""
+    stdout = os.dup(1)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)

@@ -5,7 +5,7 @@
 
 Each seed is searched twice: for 3 times the speed without training, and for 4 times with three
 epochs. Torch-Pruning's magnitude pruner narrows all layers alike, to multiples of 8; it gets the
-widest such network whose file is within 5% of our speed. It and the narrow network, which has our
+ratio whose file is nearest to our speed. It and the narrow network, which has our
 widths and fresh weights, are trained as the float model was. Times are CPU seconds. An output root
 keeps the baselines, but also the measurements: a second search there costs next to nothing.
 """
@@ -13,6 +13,7 @@ keeps the baselines, but also the measurements: a second search there costs next
 import argparse
 import copy
 import logging
+import math
 import tempfile
 import time
 from pathlib import Path
@@ -29,7 +30,7 @@ from runner_plugins.exporters.onnx import OnnxExporter
 EPOCHS = 3
 LAYERS = ("conv1", "conv2", "conv3", "fc")
 WIDTHS = (32, 64, 128, 256)
-RATIOS = (0.4, 0.5, 0.55, 0.625, 0.7, 0.75)
+RATIOS = (0.5, 0.55, 0.625, 0.7, 0.75)
 IMAGE = torch.rand(2, 1, 28, 28)
 
 
@@ -72,7 +73,8 @@ class Races:
         return speedup.compare(runs, ["float"], 1, seconds=0.5).speeds["other"].speedup
 
 
-def by_magnitude(model, races, least_speedup):
+def by_magnitude(model, races, our_speedup):
+    found = []
     for ratio in RATIOS:
         pruned = copy.deepcopy(model)
         torch_pruning.pruner.MagnitudePruner(
@@ -83,10 +85,10 @@ def by_magnitude(model, races, least_speedup):
             round_to=8,
             ignored_layers=[pruned.head],
         ).step()
-        speed = races.speedup(races.of_model(pruned))
-        if speed >= 0.95 * least_speedup:
+        found.append((pruned, races.speedup(races.of_model(pruned))))
+        if found[-1][1] >= our_speedup:
             break
-    return pruned, speed
+    return min(found, key=lambda entry: abs(math.log(entry[1] / our_speedup)))
 
 
 def trained_score(root, seed, widths, *words):
@@ -132,7 +134,7 @@ def main():
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
     logging.basicConfig(level="ERROR", format="%(asctime)s %(message)s")
-    logging.getLogger("runner").setLevel("INFO" if options.verbose else "ERROR")
+    logging.getLogger("runner").setLevel("DEBUG" if options.verbose else "ERROR")
     print("| Seed | Network | Widths | Speed | Test accuracy | Search |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as scratch, isolate_lightning():
         races = Races(scratch)

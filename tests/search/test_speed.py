@@ -26,13 +26,14 @@ def amounts(widths):
     sizes = np.array([16, *(WHOLE | widths).values(), 10])
     weights = 9 * sizes[:-1] * sizes[1:]
     activations = POSITIONS * (sizes[:-1] + sizes[1:])
-    return np.stack([np.ones(4), POSITIONS * weights, weights, activations], axis=1)
+    tiled = POSITIONS * 9 * sizes[:-1] * 32 * np.ceil(sizes[1:] / 32)
+    return np.stack([np.ones(4), POSITIONS * weights, tiled, weights, activations], axis=1)
 
 
 def true_ms(widths, forms, int8_factor):
     """Unlike the typical prices, and the second layer's kernel is slow."""
-    prices = np.array([0.004, 9e-8, 1e-7, 2e-6])
-    factors = [[2, int8_factor, int8_factor, 1.5] if form == INT8 else [1] * 4 for form in forms]
+    prices = np.array([0.004, 6e-8, 3e-8, 1e-7, 2e-6])
+    factors = [[2, *[int8_factor] * 3, 1.5] if form == INT8 else [1] * 5 for form in forms]
     return 0.15 + float((amounts(widths) * factors) @ prices @ [1, 1.5, 1, 1])
 
 

@@ -100,4 +100,5 @@ class Attempts:
             what = f"fine-tuned {what}"
         if trial.speedup:
             what += f", {trial.speedup:.2f} times as fast,"
+        log.debug("Trying the widths %s", self.space.widths(trial.choice))
         log.info("A %s has validation %s %.4f", what, self.score.name, trial.val_score)

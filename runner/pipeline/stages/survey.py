@@ -1,6 +1,7 @@
 """Time one file for each candidate, to learn the prices of work and which candidates save time."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -24,7 +25,9 @@ from runner.search.units import RecipeBuilder, Unit, rule_label
 log = logging.getLogger(__name__)
 
 # A candidate that would save less of the float model's time is not worth measuring.
-_LEAST_SAVING = 0.03
+_LEAST_SAVING = 0.05
+# Unsteady races must show more of a gain, but at most this much more.
+_MOST_DOUBT = 0.1
 
 
 class Survey:
@@ -63,11 +66,11 @@ class Survey:
 
         Return the fitted costs, and by the index of each useful rule the units that it speeds up.
         """
-        float_speedup = 1.0
+        in_float = Raced(speedup=1.0)
         if widths:
-            float_speedup = self._time([], None, widths).speedup or 1.0
+            in_float = self._time([], None, widths)
         working = [unit for unit in units if self._whole_amounts(unit).any()]
-        served = [self._served(working, rule, widths, float_speedup) for rule in rules]
+        served = [self._served(working, rule, widths, in_float) for rule in rules]
         costs = CostModel(self._files)
 
         faster = {}
@@ -82,7 +85,7 @@ class Survey:
         units: Sequence[Unit],
         rule: ModuleOptimizationConfig,
         widths: Mapping[str, int],
-        float_speedup: float,
+        in_float: Raced,
     ) -> list[Unit]:
         """Return the units that a kernel serves under `rule`, if together they beat float.
 
@@ -94,7 +97,8 @@ class Survey:
             if raced.speedup is None:
                 break
             served = list(filter(raced.serves, units))
-            if raced.speedup >= (1 + _LEAST_SAVING) * float_speedup:
+            doubt = min(2 * math.hypot(raced.error, in_float.error), _MOST_DOUBT)
+            if raced.speedup >= (1 + _LEAST_SAVING + doubt) * (in_float.speedup or 1.0):
                 return served
             if served == units:
                 break

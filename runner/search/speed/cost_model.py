@@ -1,7 +1,7 @@
 """Predict a file's time from the work of its layers, and learn from each file that is timed.
 
 An export takes seconds, so a search can time only a few files. A layer's time is taken to be a
-sum over four kinds of work, each at a price. The prices start at typical values, and move as far
+sum over five kinds of work, each at a price. The prices start at typical values, and move as far
 as the timed files demand: together if that explains them, otherwise by form and by layer.
 """
 
@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 # The kinds of work, and their typical prices in milliseconds on one core, in float.
-WORK = ("calls", "multiplications", "weights", "activations")
-_FLOAT_PRICES = np.array([1.5e-3, 2.5e-8, 1.5e-7, 4e-7])
+# Kernels make a tile of outputs at a time, and a tile that is not full saves only part of its time.
+WORK = ("calls", "multiplications", "multiplications in whole tiles", "weights", "activations")
+_FLOAT_PRICES = np.array([1.5e-3, 1.3e-8, 1.2e-8, 1.5e-7, 4e-7])
 # What a file takes whatever its layers do.
 _FIXED_MS = 8e-3
 
@@ -50,9 +51,10 @@ class Form:
 
     def typical_prices(self) -> Floats:
         """Fewer bits are read faster. Integers multiply faster, but must be converted first."""
-        factors = [1.0, 1.0, min(1.5 * self.bits / 32, 1.0), 1.0]
+        reading = min(1.5 * self.bits / 32, 1.0)
+        factors = [1.0, 1.0, 1.0, reading, 1.0]
         if self.integer:
-            factors = [3.0, 0.6, factors[2], 2.5]
+            factors = [3.0, 0.6, 0.6, reading, 2.5]
         return _FLOAT_PRICES * np.array(factors)
 
 

@@ -155,11 +155,13 @@ def _fast_enough(
             is_close = min(map(_speedup, passing)) < _CLOSE_FACTOR * needed
             if is_close or not is_new or len(trials) >= _MOST_TRIALS:
                 break
+            aim = 1.01 * needed
         elif is_fastest and not is_new:
             break
+        elif len(trials) >= _MOST_TRIALS:
+            aim *= 1.15  # So a speed that nothing reaches is soon found out.
         elif not is_new or len(trials) > 1:
-            # The steps grow, so that a speed which nothing reaches is soon found out.
-            aim *= 1 + 0.01 * len(trials) ** 2
+            aim *= 1.02
 
     tried = list(trials.values())
     fast_enough = passing or [trial for trial in tried if _speedup(trial) >= min_speedup]

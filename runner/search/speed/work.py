@@ -18,6 +18,9 @@ from runner.search.probes import changes_inputs
 from runner.search.speed.cost_model import FLOAT, Floats, Form, Work
 from runner.search.units import Unit, find_units
 
+# The output channels that a convolution makes at once with AVX2: four registers of eight.
+_TILE = 32
+
 
 class WorkCounter:
     """Runs the model once, and keeps nothing of it but numbers. `own_rules` are the user's."""
@@ -33,6 +36,7 @@ class WorkCounter:
             name = unit.names[0]
             rule = own_rules.get_module_config(name, model.get_submodule(name))
             self.own_forms.append(form_of(unit, rule))
+        self._rows = np.array([unit.sites[0].layer.rows for unit in units])
         self._channels = channels
         self._shares_lost: dict[tuple[str, int], Floats] = {}
         # For each unit: calls, multiplications, weights read, input values, output values.
@@ -65,7 +69,10 @@ class WorkCounter:
         calls, multiplications, weights, inputs, outputs = self._counts.T
         share = rows * columns
         activations = inputs * columns + outputs * rows
-        return np.stack([calls, multiplications * share, weights * share, activations], axis=1)
+        tiled_rows = _TILE * np.ceil(np.rint(rows * self._rows) / _TILE) / self._rows
+        tiled = multiplications * tiled_rows * columns
+        work = [calls, multiplications * share, tiled, weights * share, activations]
+        return np.stack(work, axis=1)
 
     def _lost(self, group: str, width: int) -> Floats:
         """Return the shares of its rows and of its columns that each unit loses to one group."""
