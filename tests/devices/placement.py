@@ -62,6 +62,9 @@ class PlacementRules(TorchFunctionMode):
             return self._placed(function(*args, **kwargs), is_marked(args[0]))
         if name == "register_post_accumulate_grad_hook":
             return function(args[0], functools.partial(self._run_hook, args[1]))
+        if name == "register_hook":
+            on_gpu = is_marked(args[0])
+            return function(args[0], functools.partial(self._run_gradient_hook, args[1], on_gpu))
         if name in ("numpy", "__array__") and is_marked(args[0]) and not kwargs.get("force"):
             raise TypeError(f"can't convert {self.device} device type tensor to numpy")
         return self._compute(name, function, args, kwargs)
@@ -81,6 +84,11 @@ class PlacementRules(TorchFunctionMode):
     def _run_hook(self, hook, parameter):
         with self:
             hook(parameter)
+
+    def _run_gradient_hook(self, hook, on_gpu, gradient):
+        self._placed(gradient, on_gpu)
+        with self:
+            return hook(gradient)
 
     def _move(self, name, tensor, *args, copy=False, **kwargs):
         dtype = None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from runner.compression import calibration
 from runner.compression.attached.stack import Stack
+from runner.compression.slimming.moments import Moments
 from runner.compression.tensor.calls import tensors
 from runner.pipeline.stages import predict
 from runner.search.divergence import FloatReference
@@ -38,6 +39,7 @@ _watch("training", Supervised, "training_step")
 _watch("prediction", predict, "call")
 _watch("calibration", calibration, "run_batch")
 _watch("fitting", Stack, "fit")
+_watch("fitting", Moments, "add")
 _watch("compensation", compensation, "inverse_factor")
 _watch("kmeans", kmeans, "_lloyd")
 _watch("probes", FloatReference, "_outputs")
