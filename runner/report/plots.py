@@ -169,7 +169,7 @@ def search_curve(search: ReportedSearch, metric: str) -> Chart | None:
 
 def speed_curve(search: ReportedSearch, metric: str) -> Chart | None:
     """Plot the validation score of each file that the search raced against its speed-up."""
-    dots = []
+    dots: list[Dot] = []
     points: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
     for recipe in search.recipes:
         if recipe.speedup is None:

@@ -55,7 +55,8 @@ class Form:
         factors = [1.0, 1.0, 1.0, reading, 1.0]
         if self.integer:
             factors = [3.0, 0.6, 0.6, reading, 2.5]
-        return _FLOAT_PRICES * np.array(factors)
+        prices: Floats = _FLOAT_PRICES * np.array(factors)
+        return prices
 
 
 FLOAT = Form()
