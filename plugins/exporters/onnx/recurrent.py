@@ -175,7 +175,7 @@ def _weight_unsupported_reason(layer: GraphLayer, weight: StoredWeight) -> str |
     return None
 
 
-def _integer_weight(layer: RecurrentLayer, weight: StoredWeight) -> IntegerWeight:
+def _integer_weight(layer: GraphLayer, weight: StoredWeight) -> IntegerWeight:
     return IntegerWeight(attrs.evolve(layer, weight=weight))
 
 
