@@ -1,15 +1,17 @@
 """Export a model that the user holds in Python, with no run around it."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 
+import attrs
 from torch import nn
 
 from runner import registry
 from runner.compression.attached.shadow import uncompiled
-from runner.compression.tensor.calls import Inputs
+from runner.compression.tensor.batches import first_batch, refuse_single_batch
+from runner.compression.tensor.calls import Inputs, tensors
 from runner.errors import UserError, suggest
 from runner.exporting.artifact import write_artifact
 from runner.exporting.check import checked_rows
@@ -37,10 +39,10 @@ def export(
     The file takes its name only if its runtime gives the model's outputs. `model` is not changed.
 
     Args:
-        example: a batch of inputs, as for `compress`.
+        example: a batch of inputs, without labels.
         exporter: a name such as "onnx", or an `Exporter`. By default the suffix of `path` decides.
-        calibration: batches of inputs, for the ranges of values that stay 8-bit between integer
-            convolutions. By default `example` is the only batch.
+        calibration: batches as for `compress`, for the ranges of values that stay 8-bit between
+            integer convolutions. By default `example` is the only batch.
     """
     model = uncompiled(model)
     path = Path(path).expanduser()
@@ -53,6 +55,7 @@ def export(
     if calibration is None:
         _warn_of_few_samples(prepared, batch_axes)
         calibration = [prepared.example]
+    calibration = _checked_calibration(calibration, prepared.example)
     pair = batch_axes.take(prepared.example, range(2))
     signature = _signature(prepared, pair, batch_axes)
     del prepared
@@ -93,6 +96,43 @@ def _prepare(model: nn.Module, example: Inputs) -> PreparedModel:
             f"example: a copy of {type(model).__name__} can't run on it: {type(error).__name__}: "
             f"{error}. Give a tensor, a tuple of arguments or a dict of keyword arguments."
         ) from error
+
+
+@attrs.frozen
+class _WithoutLabels:
+    """The inputs of each batch. As for `compress`, a pair may be (inputs, labels)."""
+
+    batches: Iterable[Inputs]
+    input_count: int
+
+    def __iter__(self) -> Iterator[Inputs]:
+        for batch in self.batches:
+            is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+            inputs = batch
+            if is_pair and len(tensors(batch)) > self.input_count:
+                inputs = batch[0]
+            # A mapping is matched by name, and may hold more.
+            count = len(tensors(inputs))
+            if count != self.input_count and not isinstance(inputs, Mapping):
+                raise UserError(
+                    f"calibration: a batch has {count} tensor(s), and the example has "
+                    f"{self.input_count}. Give batches of the example's form."
+                )
+            yield inputs
+
+
+def _checked_calibration(batches: Iterable[Inputs], example: Inputs) -> Iterable[Inputs]:
+    """Refuse batches that can't serve. An exporter may read those returned more than once."""
+    if isinstance(batches, Iterator):
+        batches = list(batches)
+    refuse_single_batch(batches)
+    inputs = _WithoutLabels(batches, len(tensors(example)))
+    if first_batch(inputs) is None:
+        raise UserError(
+            "calibration: there are no batches in it. Pass at least one. If compress has used up "
+            "an iterator, give both a list."
+        )
+    return inputs
 
 
 def _signature(prepared: PreparedModel, pair: Inputs, batch_axes: BatchAxes) -> Signature:

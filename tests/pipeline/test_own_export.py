@@ -33,6 +33,36 @@ def test_the_suffix_finds_the_exporter_and_one_sample_frees_the_batch(tmp_path, 
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
+class Collecting(Shelf):
+    def export(self, model, example, calibration, path, signature=None):
+        self.readings = [list(calibration), list(calibration)]
+        return super().export(model, example, calibration, path, signature)
+
+
+def test_calibration_takes_the_labelled_batches_that_compress_takes(tmp_path):
+    x = torch.randn(5, 3)
+    exporter = Collecting()
+    labelled = iter([[x, torch.zeros(5)], x])
+    runner.export(nn.Linear(3, 2), x, tmp_path / "m", exporter=exporter, calibration=labelled)
+    torch.testing.assert_close(exporter.readings, [[x, x], [x, x]])
+
+
+@pytest.mark.parametrize(
+    ("calibration", "message"),
+    [
+        (iter([]), "no batches in it"),
+        (torch.ones(4, 3), "this is one batch"),
+        ([(torch.ones(4, 3),) * 3], "a batch has 3 tensor"),
+    ],
+)
+def test_calibration_that_cannot_serve_is_refused(tmp_path, calibration, message):
+    with pytest.raises(runner.UserError, match=message):
+        runner.export(
+            nn.Linear(3, 2), torch.ones(1, 3), tmp_path / "m.onnx", calibration=calibration
+        )
+    assert not list(tmp_path.iterdir())
+
+
 def test_parts_lie_beside_the_file_and_a_wrong_file_replaces_nothing(tmp_path, caplog):
     model, (x,) = compressed()
     runner.export(model, x[:2], tmp_path / "m.graph", exporter=Pair())
