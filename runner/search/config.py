@@ -175,4 +175,11 @@ def read(node: Mapping[str, Any]) -> tuple[OptimizationConfig, SearchConfig | No
             "optimization.global_config: it would cover every module and leave nothing to search. "
             "Fix some modules with module_name_configs or module_type_configs instead."
         )
+    if search.slimming:
+        refuse(
+            f"{path}: optimization=fast chooses the widths, so a rule of yours can't set one. A "
+            "module with any other rule keeps its outputs."
+            for path, rule in recipe.all_rules()
+            if slimmer_of(rule)
+        )
     return recipe, search

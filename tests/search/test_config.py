@@ -78,6 +78,7 @@ def test_a_speed_alone_sets_no_drop(fast, keys, allowed):
         ({"candidates": {"speed": [{"slim": {}}, {"slim": {}}]}}, r"speed\.1\.slim"),
         ({"candidates": {"size": [{"slim": {}}]}}, "only optimization=fast chooses widths"),
         ({"candidates": {"size": [{"quantize": {}}]}, "min_speedup": 2}, "Use optimization=fast"),
+        ({"module_name_configs": {"fc": {"slim": {}}}}, "fc: optimization=fast chooses the widths"),
         ({"candidates": None, "min_speedup": 2}, "Use optimization=fast"),
     ],
 )

@@ -157,6 +157,9 @@ def test_minimize_latency_goes_by_the_exported_file(home, first):
     ended = run(home, *CLOCKED, *goal, few)
     assert recipe(ended)["module_name_configs"]["4.0"] == {"quantize": {"activation_bits": 8}}
     assert true_speedup(ended) > 1.5 and not searched(ended)["widths"]
+    (largest,) = (module for module in searched(ended)["modules"] if module["names"] == ["4.0"])
+    times = {candidate["label"]: candidate["layer_ms"] for candidate in largest["candidates"]}
+    assert 0 < times["quantize activation_bits=8"] < times["float"]
 
 
 def test_the_onnx_file_is_the_one_that_is_raced(home):

@@ -217,7 +217,7 @@ class RecipeSearch:
             "baseline": {"val_score": float_score, "bytes": float_size},
             "noise": noise,
             "notes": notes,
-            **record.findings(space.units, space.options, found, budget),
+            **record.findings(space.units, space.timed_options(found.chosen.choice), found, budget),
         }
         if races and isinstance(space.table, TimedTable):
             content["timing"] = attrs.asdict(races.float_time)

@@ -16,7 +16,6 @@ from runner.compression.recipe.config import (
     Rule,
 )
 from runner.compression.recipe.passes import apply_passes
-from runner.compression.recipe.widths import has_slimmer
 from runner.compression.slimming.coupling import find_channels
 from runner.compression.slimming.groups import Channels, Group
 from runner.compression.slimming.statistics import ChannelStats, measure_channels
@@ -44,7 +43,7 @@ class SearchSpace:
 
     Attributes:
         slimming: the candidate that narrows groups, if there is one.
-        channel_stats: ranks those groups, once. None if the user's rules narrow others.
+        channel_stats: ranks those groups, once.
     """
 
     units: Sequence[Unit]
@@ -61,6 +60,12 @@ class SearchSpace:
         if isinstance(self.table, TimedTable):
             return self.table.widths(choice)
         return {}
+
+    def timed_options(self, choice: Choice) -> OptionTable:
+        """Return `options`; where files are raced, with the layers' times that `choice` implies."""
+        if isinstance(self.table, TimedTable):
+            return OptionTable(self.table.unit_options(choice))
+        return self.options
 
     def recipe(self, choice: Choice, finetune: FinetuneConfig | None = None) -> OptimizationConfig:
         """Join a choice to the user's rules, with `finetune` in place of their fine-tuning."""
@@ -179,7 +184,7 @@ class SpaceMeasurer:
             recipes=self._recipes,
             groups=groups,
             slimming=self._config.slimming,
-            channel_stats=None if has_slimmer(self._own_rules) else stats,
+            channel_stats=stats if groups else None,
             notes=[*notes, *survey.notes],
         )
 

@@ -118,7 +118,7 @@ class TimedTable:
     def near(self, choice: Choice) -> OptionTable:
         """Give each option the time that it adds if all else is as in `choice`."""
         work = self._work(choice)
-        rows = [self._timed_forms(unit, work) for unit in self._units]
+        rows = self.unit_options(choice, handicap=_LEAST_GAIN)
         widths = self.widths(choice)
         for (name, own), options in zip(self.groups.items(), self._group_options, strict=True):
             times = []
@@ -131,14 +131,19 @@ class TimedTable:
             )
         return OptionTable(rows)
 
-    def _timed_forms(self, unit: UnitOptions, work: Work) -> list[Option]:
-        options = []
-        for option, form in zip(unit.options, unit.forms, strict=True):
-            ms = self._costs.layer_ms(unit.index, work.amounts[unit.index], form)
-            if form != FLOAT:
-                ms *= 1 + _LEAST_GAIN
-            options.append(attrs.evolve(option, layer_ms=ms))
-        return options
+    def unit_options(self, choice: Choice, handicap: float = 0.0) -> list[list[Option]]:
+        """Give each unit's options their predicted time, at the widths of `choice`."""
+        amounts = self._amounts(self.widths(choice))
+        rows = []
+        for unit in self._units:
+            options = []
+            for option, form in zip(unit.options, unit.forms, strict=True):
+                ms = self._costs.layer_ms(unit.index, amounts[unit.index], form)
+                if form != FLOAT:
+                    ms *= 1 + handicap
+                options.append(attrs.evolve(option, layer_ms=ms))
+            rows.append(options)
+        return rows
 
     def _settle(self, solve: Callable[[OptionTable], Choice | None], goal: str) -> Choice | None:
         """Solve near each answer in turn. All answers keep the limits, so the best one counts."""
