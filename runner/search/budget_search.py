@@ -164,7 +164,11 @@ class _DropSearch:
         """Return the passing trial with the least goal. One whose file fits comes first."""
 
         def rank(trial: Trial) -> tuple[bool, float]:
-            return trial.bytes > self._max_bytes, getattr(trial, self._goal)
+            value: float = trial.bytes
+            if self._goal != "bytes":
+                # The table's times pool all races, so one lucky race does not decide.
+                value = self._table.total(trial.choice, self._goal)
+            return trial.bytes > self._max_bytes, value
 
         passing = [trial for trial in self._trials.values() if self._passes(trial)]
         return min(passing, key=rank, default=None)

@@ -165,6 +165,20 @@ def test_a_form_that_is_slower_on_this_machine_is_not_chosen():
     assert found.chosen.choice[:4] == (1,) * 4 and found.chosen.speedup > 2
 
 
+def test_a_lucky_race_does_not_make_a_wider_recipe_win():
+    machine = Machine()
+
+    def attempt(choice):
+        trial = machine.attempt(choice)
+        if len(machine.built) > 1:
+            return trial
+        return attrs.evolve(trial, layer_ms=trial.layer_ms / 10, speedup=10 * trial.speedup)
+
+    budget = Budget(max_drop=0.2, max_bytes=None, minimize="latency")
+    found = search_speed(machine.table, attempt, None, budget, start=0.01, float_ms=1)
+    assert found.chosen.divergence > 5 * machine.built[0].divergence
+
+
 def test_a_layer_that_got_no_kernel_goes_back_to_float():
     machine = Machine()
     fastest = machine.table.best("layer_ms", divergence=0.01)

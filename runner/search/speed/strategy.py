@@ -85,7 +85,7 @@ class _DropBudget:
         def fastest_passing() -> Trial | None:
             near = [trial for trial in trials.values() if trial.divergence <= highest]
             passing = [trial for trial in near if trial.drop <= self.max_drop]
-            return max(passing, key=_speedup, default=None)
+            return min(passing, key=self._pooled_ms, default=None)
 
         # Step down through the next slower recipes, as long as they could beat the best so far.
         chosen = fastest_passing()
@@ -125,9 +125,13 @@ class _DropBudget:
         if not finetuned.met or finetuned.chosen.divergence < bold_limit / factor:
             searches.append(self.fastest(attempt, bold_limit / factor))
         met = [search for search in searches if search.met]
-        best = max(met, key=lambda search: _speedup(search.chosen), default=searches[-1])
+        best = min(met, key=lambda search: self._pooled_ms(search.chosen), default=searches[-1])
         trials = dict.fromkeys(trial for search in (bold, *searches) for trial in search.trials)
         return attrs.evolve(best, trials=list(trials))
+
+    def _pooled_ms(self, trial: Trial) -> float:
+        """Return the time that all races imply. By it, a narrower recipe is never the slower."""
+        return self.table.total(trial.choice, "layer_ms")
 
     def _within(
         self, drop: float, attempt: Attempt, start: float, most_trials: float = math.inf
