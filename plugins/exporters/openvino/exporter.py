@@ -15,6 +15,7 @@ from runner.plugin_api import (
     PackedWeight,
     Session,
     Signature,
+    UserError,
     prepare_export,
     require_extra,
 )
@@ -57,6 +58,11 @@ class OpenVinoExporter(Exporter):
         path: Path,
         signature: Signature | None = None,
     ) -> ExportReport:
+        if path.suffix != self.suffix:
+            raise UserError(
+                f'path: OpenVINO reads only files that end in .xml, and not "{path.name}". '
+                f'Name it "{path.stem}.xml".'
+            )
         prepared = prepare_export(model, example, signature)
         graph = self._onnx.build(prepared, calibration, rewrite)
         write_files(graph.model, path)

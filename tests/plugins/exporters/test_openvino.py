@@ -161,6 +161,11 @@ def test_a_wrong_file_never_takes_its_name(path, monkeypatch):
     assert list(path.parent.iterdir()) == []
 
 
+def test_a_name_that_openvino_would_not_read_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r'Name it "out\.xml"'):
+        runner.export(nn.Linear(4, 4), torch.randn(2, 4), tmp_path / "out", exporter="openvino")
+
+
 class Imported(Exception):
     pass
 
