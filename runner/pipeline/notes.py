@@ -140,8 +140,8 @@ def _lost_score(result: Result) -> Iterator[Note]:
         yield Note(
             f"The score got worse: {file.file} takes the test {result.metric} from "
             f"{result.baseline.score:.4g} to {file.score:.4g}{noise}. To lose less, give sensitive "
-            "modules more bits or float inputs, set optimization.finetune.epochs, or let "
-            "optimization=auto search within an optimization.max_drop.",
+            "modules more bits, more channels or float inputs, raise optimization.finetune.epochs, "
+            "or search with a small optimization.max_drop, in optimization=auto or fast.",
             "lost_score",
         )
         return

@@ -182,8 +182,11 @@ def _integer_weight(layer: GraphLayer, weight: StoredWeight) -> IntegerWeight:
 def _add_integer_lstm(build: Builder, layer: RecurrentLayer) -> ir.Node:
     """Append the integer node beside the float one, with the same inputs."""
     node = layer.node
-    input_codes, *input_grid = _stacked_weights(build, layer, layer.input_weights)
-    hidden_codes, *hidden_grid = _stacked_weights(build, layer, layer.hidden_weights)
+    # The inputs' zero point can be anywhere, so no calibration could rule out saturation.
+    weights = (*layer.input_weights, *layer.hidden_weights)
+    signed = not any(_integer_weight(layer, weight).can_saturate for weight in weights)
+    input_codes, *input_grid = _stacked_weights(build, layer, layer.input_weights, signed)
+    hidden_codes, *hidden_grid = _stacked_weights(build, layer, layer.hidden_weights, signed)
     # The bias, sequence lengths, two states and peepholes.
     others = [optional_operand(node, index) for index in range(3, 8)]
     operands = [operand(node), input_codes, hidden_codes, *others, *input_grid, *hidden_grid]
@@ -198,12 +201,10 @@ def _add_integer_lstm(build: Builder, layer: RecurrentLayer) -> ir.Node:
 
 
 def _stacked_weights(
-    build: Builder, layer: RecurrentLayer, weights: Sequence[StoredWeight]
+    build: Builder, layer: RecurrentLayer, weights: Sequence[StoredWeight], signed: bool
 ) -> tuple[ir.Value, ir.Value, ir.Value]:
     """Return codes [directions, inputs, gates], and scales and zero points [directions, gates]."""
     integers = [_integer_weight(layer, weight) for weight in weights]
-    # The inputs' zero point can be anywhere, so no calibration could rule out saturation.
-    signed = not any(integer.can_saturate for integer in integers)
     rows = weights[0].rows
 
     def in_onnx_order(matrix: ir.Value, *shape: int) -> ir.Value:
