@@ -118,7 +118,7 @@ def test_refused(compose, command, message):
         ("data=from_model", "data.num_workers=2"),
         (NO_TRAINING, "optimizer.lr=0.1 scheduler=cosine compile=true checkpoint.keep_last=3"),
         ("run=made", "name=other"),
-        ("task=plan", "trainer.max_epochs=3 exporter=none predict.input=a"),
+        ("task=plan", "trainer.max_epochs=3 benchmark.threads=2 predict.input=a"),
         ("task=report output_root=outputs", "model=mlp seed=1 run=made"),
         (f"{TRAINING} task=eval", "checkpoint.keep_last=3"),
         (f"{TRAINING} task=eval", "benchmark.threads=2"),
