@@ -97,6 +97,7 @@ def to_words(codes: Tensor, bits: int) -> Tensor:
 
 def from_words(words: Tensor, bits: int, outputs: int, columns: int) -> Tensor:
     """Undo `to_words`, and return uint8 [outputs, columns]."""
-    rows = from_panels(words, outputs)
+    # A single row keeps the panel's stride, which a view as bytes does not take.
+    rows = from_panels(words, outputs).clone(memory_format=torch.contiguous_format)
     packed = rows.flatten().view(torch.uint8).view(outputs, -1)
     return unpack_codes(packed, bits, columns)
