@@ -107,9 +107,9 @@ class _WithoutLabels:
 
     def __iter__(self) -> Iterator[Inputs]:
         for batch in self.batches:
-            is_pair = isinstance(batch, tuple | list) and len(batch) == 2
             inputs = batch
-            if is_pair and len(tensors(batch)) > self.input_count:
+            has_more = len(tensors(batch)) > self.input_count
+            if has_more and isinstance(batch, tuple | list) and len(batch) == 2:
                 inputs = batch[0]
             # A mapping is matched by name, and may hold more.
             count = len(tensors(inputs))

@@ -1,6 +1,6 @@
 """Round activations to 8 bits, with the operators that XNNPACK's partitioner recognizes."""
 
-from typing import Self
+from typing import Any, Self
 
 import attrs
 import torch
@@ -39,7 +39,7 @@ class Grid:
         return (255 - self.zero_point) * self.scale
 
     @property
-    def arguments(self) -> tuple[object, ...]:
+    def arguments(self) -> tuple[Any, ...]:
         """What the operators take after the tensor. XNNPACK's codes are signed."""
         return (self.scale, self.zero_point - 128, *INT8)
 

@@ -14,16 +14,15 @@ from .layers import operand
 from .runtime import LAYOUT_METHOD
 
 
-class _AlsoWeightOnly(LinearConfig):
+class _AlsoWeightOnly(LinearConfig):  # type: ignore[misc]
     """XNNPACK multiplies float inputs with integer weights, which the partitioner overlooks."""
 
     def get_deps(self, node: fx.Node, ep: ExportedProgram) -> tuple[bool, list[fx.Node]]:
-        found: tuple[bool, list[fx.Node]]
         if is_dequant(operand(node, 1)) and not is_dequant(operand(node, 0)):
-            found = self._get_weight_deps(node, ep, ConfigPrecisionType.STATIC_QUANT)
+            is_valid, nodes = self._get_weight_deps(node, ep, ConfigPrecisionType.STATIC_QUANT)
         else:
-            found = super().get_deps(node, ep)
-        return found
+            is_valid, nodes = super().get_deps(node, ep)
+        return is_valid, nodes
 
 
 def serialize(program: ExportedProgram, layout: Layout) -> bytes:

@@ -133,15 +133,15 @@ class IntegerEmbedding(nn.Module):
         self.column_scale = None if column_scale is None else nn.Buffer(column_scale.float())
 
     def forward(self, indices: Tensor) -> Tensor:
-        rows = functional.embedding(indices, self.values).float()
+        rows: Tensor = functional.embedding(indices, self.values).float()
         groups = rows.unflatten(-1, (-1, self.group_size))
         if self.shift is not None:
             groups = groups + functional.embedding(indices, self.shift).float().unsqueeze(-1)
         groups = groups * functional.embedding(indices, self.scale).unsqueeze(-1)
         rows = groups.flatten(-2)[..., : self.columns]
-        if self.column_scale is None:
-            return rows
-        return rows * self.column_scale
+        if self.column_scale is not None:
+            rows = rows * self.column_scale
+        return rows
 
 
 class FloatInput(nn.Module):

@@ -1,6 +1,7 @@
 """Put the packed weights and the rounded inputs into a traced float graph."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import attrs
 import torch
@@ -139,7 +140,7 @@ def _keep_float(traced: fx.GraphModule, layer: TracedLayer) -> None:
     layer.replace_input(call_new_module(traced, module, layer.input, before=node))
 
     # A binary convolution may pad with another value than zero.
-    owner = layer.weight.module
+    owner: Any = layer.weight.module
     pads_itself = layer.kind == "convolution" and getattr(owner, "padding_mode", "") == "zeros"
     if packed_input.pad_value != 0 and pads_itself and argument(node, 4) is not None:
         amounts = list(owner._reversed_padding_repeated_twice)

@@ -25,10 +25,11 @@ _sessions: "weakref.WeakSet[ProgramSession]" = weakref.WeakSet()
 class ProgramSession:
     """Runs `forward` on each sample of a batch in turn."""
 
+    _program: Any
+    _forward: Any
+
     def __init__(self, path: Path) -> None:
         self._content = path.read_bytes()
-        self._forward: Any = None
-        self._program: Any = None
         self.load()
         (layout,) = self._program.load_method(LAYOUT_METHOD).execute([])
         self._layout = Layout.from_json(layout)

@@ -98,7 +98,8 @@ def build_report(graph: OnnxGraph, kernels: dict[int, LayerKernel], error: float
         kernel = kernels.get(index)
         names.setdefault(layer.module, []).append(str(kernel or layer.node.op_type))
         is_packed = kernel is not None and kernel.reads_codes
-        if not is_packed or (layer.input is not None and not kernel.is_integer):
+        is_integer = kernel is not None and kernel.is_integer
+        if not is_packed or (layer.input is not None and not is_integer):
             unfused.setdefault(layer.module, _float_reason(layer))
 
     notes = graph.notes
