@@ -27,7 +27,7 @@ def test_the_public_names():
         *("Codec", "Kernel", "ModuleOptimizationConfig", "OptimizationCallback"),
         *("OptimizationConfig", "PackedWeight", "Pruner", "Runner", "RuntimeMode"),
         *("TrainerArgumentsCache", "UserError", "change_mode", "compose", "compress", "convert"),
-        *("kernel_report", "load"),
+        *("export", "kernel_report", "load"),
         *("pause_wrapping", "register_kernel", "register_method", "save"),
     ]
     assert all(getattr(runner, name).__doc__ for name in runner.__all__)

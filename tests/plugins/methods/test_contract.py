@@ -14,7 +14,7 @@ from runner.compression.attached.shadow import stacks_of
 from runner.compression.attached.weights import compressed_weights
 from runner.compression.format.file import describe
 from runner.compression.lifecycle import attach, calibrate, finalize, set_step
-from runner.compression.methods import Codec, Pruner
+from runner.compression.methods import Codec, Pruner, Slimmer
 from runner.compression.recipe.plan import make_plan
 from tests.compression.zoo import token_batches, zoo
 
@@ -47,8 +47,13 @@ VARIANTS = {
 
 
 def recipes():
-    """Each registered method with its defaults, its variants, and all pairs."""
-    names = registry.methods.names()
+    """Each registered method on a weight with its defaults, its variants, and all pairs.
+
+    A slimmer acts on a whole model, and is tested in tests/compression/slimming.
+    """
+    names = [
+        n for n in registry.methods.names() if not issubclass(registry.methods.get(n), Slimmer)
+    ]
     pruners, codecs = (
         [name for name in names if issubclass(registry.methods.get(name), role)]
         for role in (Pruner, Codec)
