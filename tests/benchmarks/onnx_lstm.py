@@ -70,10 +70,10 @@ def main():
             float_file = Path(scratch, "float.onnx")
             OnnxExporter().export(Recurrent(**options), example, [], float_file)
             by_cpu = cpu_speedup(float_file, ended.directory / "model.onnx", example)
-            baseline, file = ended.result["baseline"], ended.result["export"]
+            baseline, file = ended.result["baseline"], ended.result["exports"]["onnx"]
         print(
             f"| {hidden} | {baseline['bytes'] / file['bytes']:.2f} "
-            f"| {baseline['latency_ms'] / file['latency_ms']:.2f} | {by_cpu:.2f} "
+            f"| {file['speedup']:.2f} | {by_cpu:.2f} "
             f"| {baseline['score']:.1%} | {file['score']:.1%} |",
             flush=True,
         )
