@@ -47,6 +47,9 @@ def take_packed(run: RunDirectory, output_root: Path, checkpoint: CheckpointInfo
 def _packs_alike(theirs: RunState, ours: RunState) -> bool:
     if not (theirs.packed and theirs.shareable):
         return False
+    # The same command under another name asks for its own compression.
+    if not fp.differences(theirs.identity, ours.identity):
+        return False
     return not fp.differences(fp.of_packing(theirs.identity), fp.of_packing(ours.identity))
 
 
