@@ -177,6 +177,6 @@ def test_own_rules_hold_beside_the_choices_and_survive_the_file(tmp_path):
     for name in ("0", "1.0", "null", "", "a: b", "größe", "x" * 200):
         recipe.set_module_name(name, int4)
     record.write_recipe(
-        tmp_path, recipe, record.Budget(max_drop=1, max_bytes=None, minimize="size")
+        tmp_path, recipe, record.Budget(max_drop=1, max_bytes=None, minimize="size"), "auto"
     )
     assert runner.OptimizationConfig.from_yaml(tmp_path / "recipe.yaml") == recipe
