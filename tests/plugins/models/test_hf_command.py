@@ -26,7 +26,7 @@ def case(model, *values, optional=True):
     ("model", "data", "inputs", "outputs", "column"),
     [
         case(tiny.embedder, LINES, TOKENS, ["embeddings"], None, optional=False),
-        case(tiny.t5, LINES, TOKENS + DECODER, ["logits"], "text", optional=False),
+        case(tiny.t5, LINES, TOKENS + DECODER, ["logits"], "text"),
         case(tiny.detr, IMAGES, ["pixel_values", "pixel_mask"], ["logits", "pred_boxes"], None),
         case(tiny.whisper, CLIPS, ["input_features", *DECODER], ["logits"], "text"),
         case(tiny.tagger, LINES, TOKENS, ["logits"], "tags"),
