@@ -27,6 +27,7 @@ def test_a_lightning_module_that_builds_its_layers_in_setup(project):
     assert ended.result["export"]["score"] == pytest.approx(
         ended.result["baseline"]["score"], abs=0.03
     )
+    assert not ended.result["exports"]["onnx"]["unfused"]
     assert (ended.result["metric"], loaded.epochs) == ("hits", 3)
     assert ended.result["modules"][0]["name"] == "net.0"
 

@@ -51,12 +51,11 @@ class ForwardRoute:
 
     def forward_override(self, model: nn.Module) -> ForwardOverride | None:
         """Return the `forward` to give the model, or None if its own serves."""
+        # Not closures: a deep copy of the model, as an export makes, must call the copy's layers.
         if self.kind == "chain":
-            return ForwardOverride(
-                lambda *args, **kwargs: _run_chain(model, self.chain, args, kwargs)
-            )
+            return ForwardOverride(partial(_run_chain, model, self.chain))
         if self.kind == "step":
-            return ForwardOverride(lambda batch: _last_output_in_step(model, batch))
+            return ForwardOverride(partial(_last_output_in_step, model))
         return None
 
     def inputs(self, probe: nn.Module, batch: Any, own_inputs: Callable[[Any], Inputs]) -> Inputs:
@@ -219,7 +218,7 @@ def _record_calls(model: nn.Module, run: Callable[[], object]) -> list[_Call]:
     return calls
 
 
-def _run_chain(model: nn.Module, chain: tuple[str, ...], args: Any, kwargs: Any) -> Any:
+def _run_chain(model: nn.Module, chain: tuple[str, ...], /, *args: Any, **kwargs: Any) -> Any:
     value = model.get_submodule(chain[0])(*args, **kwargs)
     for name in chain[1:]:
         value = model.get_submodule(name)(value)
