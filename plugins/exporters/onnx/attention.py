@@ -6,7 +6,7 @@ They pass over every score, and take up to a tenth of an integer transformer's t
 import numpy as np
 import onnx_ir as ir
 
-from .graph import Array, operand, sort_and_prune
+from .graph import constant_array, operand, sort_and_prune
 
 
 def simplify_attention(model: ir.Model) -> None:
@@ -39,7 +39,7 @@ def _nan_guard(probabilities: ir.Value) -> ir.Node | None:
 
 
 def _has_finite_choices(where: ir.Node) -> bool:
-    choices = [_constant(operand(where, index)) for index in (1, 2)]
+    choices = [constant_array(operand(where, index)) for index in (1, 2)]
     return all(choice is not None and np.isfinite(choice).all() for choice in choices)
 
 
@@ -49,8 +49,8 @@ def _adds_only_zeros(where: ir.Node) -> bool:
     expanded = _producer(condition, "Expand")
     if expanded is not None:
         condition = operand(expanded)
-    is_kept = _constant(condition)
-    added = _constant(operand(where, 1))
+    is_kept = constant_array(condition)
+    added = constant_array(operand(where, 1))
     return is_kept is not None and added is not None and bool(is_kept.all()) and not added.any()
 
 
@@ -59,10 +59,3 @@ def _producer(value: ir.Value, op_type: str) -> ir.Node | None:
     if node is None or node.op_type != op_type:
         return None
     return node
-
-
-def _constant(value: ir.Value) -> Array | None:
-    tensor = ir.convenience.get_const_tensor(value)
-    if tensor is None:
-        return None
-    return tensor.numpy()
