@@ -61,6 +61,7 @@ from runner.exporting.check import CheckedBatch, WrongOutputsError, check_output
 from runner.exporting.contract import Exporter, ExportReport, Session, Signature
 from runner.exporting.names import input_names, output_names
 from runner.exporting.prepared import PreparedModel, as_float32, prepare_export
+from runner.exporting.quiet import silence_libraries
 from runner.exporting.source_lines import failing_line, forward_line
 from runner.parsing.schema import Count, Positive, Range, structure
 from runner.parsing.text import read_text
@@ -125,6 +126,7 @@ __all__ = [  # noqa: RUF022
     "output_names",
     "prepare_export",
     "reset_runtime",
+    "silence_libraries",
     # Data sources
     "DataInfo",
     "DataSource",

@@ -27,10 +27,10 @@ from runner.plugin_api import (
     prepare_export,
     replace_tensors,
     require_extra,
+    silence_libraries,
     tensors,
 )
 
-from ..onnx.quiet import silence_libraries
 from . import levels
 from .batches import Layout, grown_axes
 from .rewrite import Outcome, rewrite

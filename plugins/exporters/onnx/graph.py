@@ -13,7 +13,7 @@ from onnx_ir.passes.common import (
     RemoveUnusedNodesPass,
 )
 
-from .quiet import silence_libraries
+from runner.plugin_api import silence_libraries
 
 Array = NDArray[Any]
 Operand = ir.Value | Array | np.generic | None
@@ -89,6 +89,29 @@ class Builder:
         if item is None or isinstance(item, ir.Value):
             return item
         return self.constant(item)
+
+
+class BodyBuilder(Builder):
+    """Appends nodes to a loop's body. Names and constants come from the graph around it."""
+
+    def __init__(self, outer: Builder) -> None:
+        super().__init__(ir.Graph([], [], nodes=[], name=outer.new_name()))
+        self._outer = outer
+
+    def new_name(self) -> str:
+        return self._outer.new_name()
+
+    def constant(self, array: Array | np.generic, name: str = "") -> ir.Value:
+        return self._outer.constant(array, name)
+
+    def add_input(self, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
+        value = ir.val(self.new_name(), dtype)
+        self.graph.inputs.append(value)
+        return value
+
+    def add_output(self, value: ir.Value) -> None:
+        value.dtype = ir.DataType.FLOAT
+        self.graph.outputs.append(value)
 
 
 def int64(*numbers: int) -> Array:

@@ -24,9 +24,16 @@ _LSTM_SCALE_INPUTS = (8, 10)
 
 def add_guards(build: Builder) -> None:
     """Guard a sorted graph. It needs sorting and pruning afterwards."""
-    nodes = list(build.graph)
-    if not any(node.op_type in _QUANTIZERS for node in nodes):
-        return
+    nodes = list(build.graph.all_nodes())
+    if any(node.op_type in _QUANTIZERS for node in build.graph):
+        _add_floors(build, nodes)
+    for node in nodes:
+        # It takes each computed value that a body reads from outside for one more state.
+        if node.op_type == "Scan":
+            _move_constants_inside(node.attributes["body"].as_graph())
+
+
+def _add_floors(build: Builder, nodes: list[ir.Node]) -> None:
     after_factors = _results_of_channel_factors(build.graph)
     # OpenVINO would drop a plain bound too, but it leaves a dequantized one unfolded.
     floor = build.op("Mul", build.cast(build.constant(np.int8(-1)), np.float32), np.float32(1e30))
@@ -40,9 +47,6 @@ def add_guards(build: Builder) -> None:
         if node.op_type == INTEGER_LSTM:
             for index in _LSTM_SCALE_INPUTS:
                 node.replace_input_with(index, build.op("Max", operand(node, index), floor))
-        # It takes each computed value that a body reads from outside for one more state.
-        if node.op_type == "Scan":
-            _move_constants_inside(node.attributes["body"].as_graph())
 
 
 def _move_constants_inside(body: ir.Graph) -> None:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from runner.plugin_api import Inputs
 
 from .calibration import Observer, observe
-from .graph import Array, Builder, int64, operand, optional_operand, sort_and_prune
+from .graph import Array, BodyBuilder, Builder, int64, operand, optional_operand, sort_and_prune
 from .layers import ExportedWeight, GraphLayer
 from .lowering import IntegerWeight, add_bias
 from .stepwise import IntegerMatrix, add_integer_gru
@@ -19,12 +19,16 @@ from .storage import StoredWeight
 INTEGER_LSTM = "DynamicQuantizeLSTM"
 INTEGER_LSTM_NOTE = (
     f"{INTEGER_LSTM} is onnxruntime's own operator (com.microsoft), which other runtimes may lack. "
-    "It rounds inputs and states to 8 bits, on one range for the whole batch."
+    "It rounds inputs and states to 8 bits, one sample at a time."
 )
 
 _DOMAIN = "com.microsoft"
 # Torch orders an LSTM's gates as input, forget, cell, output. ONNX puts output second.
 _GATE_ORDER = int64(0, 3, 1, 2)
+# Where the samples are, by the LSTM node's input: the sequence, its lengths and the two states.
+_LENGTHS = 4
+_INPUT_BATCH_AXES = {0: 1, _LENGTHS: 0, 5: 1, 6: 1}
+_OUTPUT_BATCH_AXES = (2, 1, 1)
 # The nodes with which the trace reorders gates, and stacks directions.
 _REARRANGING = ("Slice", "Split", "Concat", "Unsqueeze", "Reshape")
 # The relative error of a layer's outputs at which it stays float.
@@ -97,7 +101,7 @@ def lower_recurrent(
     results: Sequence[ir.Value]
     if layer.node.op_type == "LSTM":
         model.opset_imports[_DOMAIN] = 1
-        results = _add_integer_lstm(build, layer).outputs
+        results = _add_integer_lstm(build, layer)
     else:
         weights = [
             (_integer_weight(layer, for_input), _integer_weight(layer, for_state))
@@ -108,7 +112,7 @@ def lower_recurrent(
     pairs = zip(layer.node.outputs, results, strict=False)
     replacements = {old: new for old, new in pairs if old.name}
     reason = _replace_if_close(model, build, replacements, list(replacements)[:1], batches)
-    if not any(node.domain == _DOMAIN for node in model.graph):
+    if not any(node.domain == _DOMAIN for node in model.graph.all_nodes()):
         model.opset_imports.pop(_DOMAIN, None)
     return attrs.evolve(layer, float_reason=reason, rounds_input=reason is None)
 
@@ -179,25 +183,47 @@ def _integer_weight(layer: GraphLayer, weight: StoredWeight) -> IntegerWeight:
     return IntegerWeight(attrs.evolve(layer, weight=weight))
 
 
-def _add_integer_lstm(build: Builder, layer: RecurrentLayer) -> ir.Node:
-    """Append the integer node beside the float one, with the same inputs."""
+def _add_integer_lstm(build: Builder, layer: RecurrentLayer) -> Sequence[ir.Value]:
+    """Append a loop over the samples beside the float node, and return its three outputs.
+
+    The kernel rounds on one range for all that it is given. In a batch, an answer would then
+    depend on the other samples.
+    """
     node = layer.node
     # The inputs' zero point can be anywhere, so no calibration could rule out saturation.
     weights = (*layer.input_weights, *layer.hidden_weights)
     signed = not any(_integer_weight(layer, weight).can_saturate for weight in weights)
     input_codes, *input_grid = _stacked_weights(build, layer, layer.input_weights, signed)
     hidden_codes, *hidden_grid = _stacked_weights(build, layer, layer.hidden_weights, signed)
-    # The bias, sequence lengths, two states and peepholes.
+    # After the weights come the bias, sequence lengths, two states and peepholes.
     others = [optional_operand(node, index) for index in range(3, 8)]
     operands = [operand(node), input_codes, hidden_codes, *others, *input_grid, *hidden_grid]
+
+    body = BodyBuilder(build)
+    batch_axes = {i: axis for i, axis in _INPUT_BATCH_AXES.items() if operands[i] is not None}
+    for index, axis in batch_axes.items():
+        dtype = ir.DataType.INT32 if index == _LENGTHS else ir.DataType.FLOAT
+        operands[index] = body.op("Unsqueeze", body.add_input(dtype), int64(axis))
     attributes = {
         name: node.attributes[name].value
         for name in ("direction", "hidden_size")
         if name in node.attributes
     }
-    integer_node = build.node(INTEGER_LSTM, *operands, outputs=3, **attributes)
+    integer_node = body.node(INTEGER_LSTM, *operands, outputs=3, **attributes)
     integer_node.domain = _DOMAIN
-    return integer_node
+    for result, axis in zip(integer_node.outputs, _OUTPUT_BATCH_AXES, strict=True):
+        body.add_output(body.op("Squeeze", result, int64(axis)))
+
+    scan = build.node(
+        "Scan",
+        *(operand(node, index) for index in batch_axes),
+        outputs=3,
+        body=body.graph,
+        num_scan_inputs=len(batch_axes),
+        scan_input_axes=list(batch_axes.values()),
+        scan_output_axes=list(_OUTPUT_BATCH_AXES),
+    )
+    return scan.outputs
 
 
 def _stacked_weights(

@@ -1,7 +1,7 @@
 """Run a file in onnxruntime, with the default settings that a user gets."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import onnx
@@ -36,10 +36,17 @@ def load_and_list_operators(path: Path) -> tuple[ort.InferenceSession, dict[int,
         )
         session = load(path, 1, options)
         graph = onnx.load(options.optimized_model_filepath, load_external_data=False).graph
-    for node in graph.node:
+    for node in _all_nodes(graph):
         for index in layer_indices(node.name):
             operators.setdefault(index, []).append(node.op_type)
     return session, operators
+
+
+def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _all_nodes(attribute.g)
 
 
 def as_float32(x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from runner.plugin_api import MIN_TOKEN_SCALE
 
-from .graph import Array, Builder, int64, operand, optional_operand
+from .graph import BodyBuilder, Builder, int64, operand, optional_operand
 from .lowering import IntegerWeight
 
 # Values from -1 to 1 become codes of 7 bits. Those can't saturate on x86 without VNNI, so the
@@ -70,34 +70,11 @@ def add_integer_gru(
     return [build.op("Concat", *all_states, axis=1), build.op("Concat", *last_states, axis=0)]
 
 
-class _BodyBuilder(Builder):
-    """Appends nodes to a loop's body. Names and constants come from the graph around it."""
-
-    def __init__(self, outer: Builder) -> None:
-        super().__init__(ir.Graph([], [], nodes=[], name=outer.new_name()))
-        self._outer = outer
-
-    def new_name(self) -> str:
-        return self._outer.new_name()
-
-    def constant(self, array: Array | np.generic, name: str = "") -> ir.Value:
-        return self._outer.constant(array, name)
-
-    def add_input(self) -> ir.Value:
-        value = ir.val(self.new_name(), ir.DataType.FLOAT)
-        self.graph.inputs.append(value)
-        return value
-
-    def add_output(self, value: ir.Value) -> None:
-        value.dtype = ir.DataType.FLOAT
-        self.graph.outputs.append(value)
-
-
 def _gru_step(outer: Builder, weight: IntegerWeight, bias: ir.Value) -> ir.Graph:
     """Make the body that takes the state [batch, size] and one step's gates from the input."""
     size = len(weight.matrix) // 3
     matrix = IntegerMatrix(outer, weight)
-    build = _BodyBuilder(outer)
+    build = BodyBuilder(outer)
     state = build.add_input()
     from_input = build.add_input()
 

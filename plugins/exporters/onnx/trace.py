@@ -14,6 +14,7 @@ from runner.plugin_api import (
     call_arguments,
     leaves_and_structure,
     replace_tensors,
+    silence_libraries,
     tensors,
 )
 
@@ -21,7 +22,6 @@ from .attention import simplify_attention
 from .axes import dynamic_shapes, fix_narrowed_axes, name_axes
 from .failures import explain_failure
 from .graph import serialize
-from .quiet import silence_libraries
 
 OPSET = 21
 # The metadata in which torch lists, for each node, the modules whose `forward` made it.

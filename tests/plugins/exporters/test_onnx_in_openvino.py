@@ -1,6 +1,6 @@
 """ONNX files give the same answers in OpenVINO. test_lowering.py checks each recipe there too."""
 
-import onnx
+import onnx_ir
 import pytest
 import torch
 import yaml
@@ -50,7 +50,7 @@ def test_patterns_of_vision_transformers_and_u_nets(export, path):
 
 def test_onnxruntime_runs_no_guard(export, path, monkeypatch):
     export(Traps, INT8)
-    assert {"Clip", "Max"} <= {node.op_type for node in onnx.load(path).graph.node}
+    assert {"Clip", "Max"} <= {node.op_type for node in onnx_ir.load(path).graph.all_nodes()}
     guarded = optimized_operators(path)
     monkeypatch.setattr(rewrite, "add_guards", lambda build: None)
     export(Traps, INT8)

@@ -65,6 +65,14 @@ def test_other_weights_keep_the_standard_operator(methods, reason, path):
     assert error < 1e-5
 
 
+def test_an_lstms_answer_does_not_depend_on_its_batch(path):
+    report, _ = exported(lstm(), {"module_name_configs": {"rnn": {"quantize": {"bits": 8}}}}, path)
+    assert report.kernels == {"rnn": "DynamicQuantizeLSTM"}
+    session = EXPORTER.open(path, 1)
+    beside_a_large_one = torch.cat([30 * IMAGES[1:2], IMAGES[:1], IMAGES[2:]])
+    torch.testing.assert_close(session(beside_a_large_one)[0][1], session(IMAGES[:1])[0][0])
+
+
 def test_a_layer_whose_inputs_do_not_fit_8_bits_stays_float(path):
     model, images = lstm(), IMAGES.clone()
     images[..., 0] *= 1000
@@ -105,6 +113,19 @@ class GruWithState(Recurrent):
         state = images.flatten(1).repeat(1, 6).tanh().expand(2, -1, -1).contiguous()
         steps, last = self.rnn(images[:, 0], state)
         return torch.cat([steps[:, 2], *last], dim=1)
+
+
+class LstmWithState(Recurrent):
+    def forward(self, images):
+        state = images.flatten(1).tanh().expand(2, -1, -1).contiguous()
+        steps, (hidden, cell) = self.rnn(images[:, 0], (state, state.flip(2)))
+        return torch.cat([steps[:, 2], *hidden, *cell], dim=1)
+
+
+def test_an_integer_lstm_takes_and_gives_each_samples_own_states(path):
+    model = LstmWithState("LSTM", 64, bidirectional=True)
+    report, error = exported(model, {"module_name_configs": {"rnn": INT8["global_config"]}}, path)
+    assert report.kernels == {"rnn": "DynamicQuantizeLSTM"} and error < 0.01
 
 
 @pytest.mark.parametrize(
