@@ -213,9 +213,9 @@ class SensitivityProber:
         return latent(self._model.get_submodule(sites[0].module), sites[0].parameter)
 
 
-def held_out_batches(data: ProbeData, batch_flops: int) -> list[Inputs]:
+def held_out_batches(data: ProbeData, batch_flops: int, least: int = 1) -> list[Inputs]:
     """Return the inputs that a probe runs on: the training batches after those of calibration."""
-    count = _probe_batch_count(batch_flops)
+    count = max(_probe_batch_count(batch_flops), least)
     last_batches = deque(data.train.head(data.calibration.count + count), maxlen=count)
     return [data.inputs(batch) for batch in last_batches]
 

@@ -106,6 +106,7 @@ class Refit:
             replays = [Replay(self._model, trace, batch) for batch, trace in traced]
             last_calls = {call.layer: call for call in sorted(set().union(*stats.samples))}
             fits: dict[str, _LayerFit] = {}
+            unfinished = set(self._readers)
             for call, waiting in track(self._in_step(replays), "Refitting", len(self._readers)):
                 module = self._model.get_submodule(call.layer)
                 weight = channels.tensors[call.layer, "weight"]
@@ -115,6 +116,10 @@ class Refit:
                 fit.solve()
                 if call != last_calls[call.layer]:  # A shared layer is fitted to all its calls.
                     fits[call.layer] = fit
+                    continue
+                unfinished.remove(call.layer)
+                if not unfinished:  # The rest of the model need not run.
+                    break
 
     def _in_step(self, replays: list[Replay]) -> Iterator[tuple[LayerCall, list[int]]]:
         """Yield each call of a reader, with the numbers of the batches that wait before it."""

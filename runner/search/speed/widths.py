@@ -25,6 +25,10 @@ _SHARES = (1 / 64, 1 / 32, 3 / 32, 5 / 32, *(count / 16 for count in range(1, 16
 # The whole model's errors at which groups are probed, the most telling first.
 _PROBED_ERRORS = (0.05, 0.01, 0.2)
 _WIDE = 32
+# Where groups can't have probes of their own, the model gets this many in all.
+_BANDS = 6
+# A probe refits on all calibration batches, so it can afford this share of them to be judged on.
+_HELD_OUT_SHARE = 0.25
 # No channel goes for nothing, so that the most exact recipe is always the float model.
 _LEAST_ERROR = 1e-9
 
@@ -70,12 +74,9 @@ class WidthProber:
         targets = [error / len(groups) for error in _PROBED_ERRORS]
         probe_count = self._probe_count(len(groups))
 
-        # Without probes of their own, all groups share one that narrows them together.
-        shared_ratio = 1.0
+        shared_ratios = dict.fromkeys(errors, 1.0)
         if probe_count == 0:
-            widths = {name: _nearest(own, targets[0]) for name, own in errors.items()}
-            predicted = sum(errors[name][width] for name, width in widths.items())
-            shared_ratio = self._probe(widths) / predicted
+            shared_ratios = self._shared_ratios(errors, targets[0])
 
         table = []
         for index, group in track(enumerate(groups), "Probing widths", len(groups)):
@@ -86,8 +87,24 @@ class WidthProber:
                 unprobed = {width: error for width, error in own.items() if width not in probes}
                 width = _nearest(unprobed, target)
                 probes[width] = self._probe({group.name: width, **later})
-            table.append([*_corrected(own, probes, shared_ratio), _whole(group)])
+            table.append([*_corrected(own, probes, shared_ratios[group.name]), _whole(group)])
         return table
+
+    def _shared_ratios(
+        self, errors: Mapping[str, Mapping[int, float]], target: float
+    ) -> dict[str, float]:
+        """Probe bands of neighbouring groups, and give each group its band's ratio to the error.
+
+        One ratio would not do for all. A network's last stage has few positions to learn from, and
+        its errors add up in the pooling: in ResNet-50 its ratio is 100 times that of the others.
+        """
+        ratios = {}
+        bands = np.array_split(list(errors), min(_BANDS, len(errors)))
+        for band in track(bands, "Probing bands of layers"):
+            widths = {name: _nearest(errors[name], target) for name in band.tolist()}
+            predicted = sum(errors[name][width] for name, width in widths.items())
+            ratios |= dict.fromkeys(widths, self._probe(widths) / predicted)
+        return ratios
 
     def _errors(self, group: Group) -> dict[int, float]:
         """Return the predicted error at each possible width."""
@@ -123,7 +140,8 @@ class WidthProber:
 
     @cached_property
     def _reference(self) -> FloatReference:
-        batches = held_out_batches(self._data, self._batch_flops)
+        least = int(_HELD_OUT_SHARE * self._data.calibration.count)
+        batches = held_out_batches(self._data, self._batch_flops, least)
         return FloatReference(self._model, batches, self._data.outputs)
 
 
