@@ -58,6 +58,7 @@ export:
 
 runtime:
   mode: inference_auto
+  weights: auto
 
 benchmark:
   batch_size: 1
@@ -67,3 +68,9 @@ benchmark:
 predict:
   input: null
   output: null
+
+generate:
+  prompt: null
+  max_tokens: 128
+  chat: false
+  file: null

@@ -4,6 +4,8 @@ Our own plugins keep to it too. `__all__` groups the names by the kind of plugin
 """
 
 from runner.compression.attached.weights import CompressedWeight, compressed_weights
+from runner.compression.format.storage import narrowest
+from runner.compression.format.tensor_files import write_tensors
 from runner.compression.lifecycle import detach
 from runner.compression.methods import (
     CalibrationStats,
@@ -29,7 +31,9 @@ from runner.compression.tensor.activations import (
     token_scales,
 )
 from runner.compression.tensor.calls import (
+    Decode,
     Inputs,
+    OpenDecoder,
     call,
     call_arguments,
     leaves_and_structure,
@@ -39,7 +43,8 @@ from runner.compression.tensor.calls import (
     tensor_paths,
     tensors,
 )
-from runner.compression.tensor.layers import Layer
+from runner.compression.tensor.layers import Layer, layers_of
+from runner.compression.tensor.on_demand import Spool
 from runner.compression.tensor.packed import (
     PackedInput,
     PackedWeight,
@@ -60,17 +65,21 @@ from runner.errors import UserError, refuse, require, require_extra, suggest
 from runner.exporting.check import CheckedBatch, WrongOutputsError, check_outputs, output_error
 from runner.exporting.contract import Exporter, ExportReport, Session, Signature
 from runner.exporting.names import input_names, output_names
-from runner.exporting.prepared import PreparedModel, as_float32, prepare_export
+from runner.exporting.prepared import PreparedModel, as_float32, prepare_export, run_model
 from runner.exporting.quiet import silence_libraries
 from runner.exporting.source_lines import failing_line, forward_line
+from runner.exporting.state import StateEntry, state_by_tensor
 from runner.parsing.schema import Count, Positive, Range, structure
 from runner.parsing.text import read_text
 from runner.registry import register_kernel, register_method, register_objective
-from runner.system.atomic import atomic_path
+from runner.system.atomic import atomic_files, atomic_path
+from runner.system.clock import add_time, untimed
+from runner.workload.generation import Generation, Prompt, Written
 from runner.workload.logits import as_logits, by_channel, one_per_class
-from runner.workload.model_task import ModelTask, set_model_task
+from runner.workload.model_task import ModelTask, model_task, set_model_task
 from runner.workload.objective import IGNORED, Agreement, Kept, Objective, has_target, sum_and_count
 from runner.workload.origin import WeightsOrigin, set_weights_origin
+from runner.workload.placement import load_on_demand
 
 __all__ = [  # noqa: RUF022
     # Methods
@@ -127,6 +136,15 @@ __all__ = [  # noqa: RUF022
     "prepare_export",
     "reset_runtime",
     "silence_libraries",
+    "Spool",
+    "StateEntry",
+    "layers_of",
+    "narrowest",
+    "run_model",
+    "state_by_tensor",
+    "add_time",
+    "untimed",
+    "write_tensors",
     # Data sources
     "DataInfo",
     "DataSource",
@@ -148,7 +166,12 @@ __all__ = [  # noqa: RUF022
     "register_objective",
     "sum_and_count",
     # Models
+    "Generation",
     "ModelTask",
+    "Prompt",
+    "Written",
+    "load_on_demand",
+    "model_task",
     "WeightsOrigin",
     "set_model_task",
     "set_weights_origin",
@@ -160,7 +183,9 @@ __all__ = [  # noqa: RUF022
     "row_count",
     "token_scales",
     # Shared: batches and nested tensors
+    "Decode",
     "Inputs",
+    "OpenDecoder",
     "call_arguments",
     "call",
     "leaves_and_structure",
@@ -180,6 +205,7 @@ __all__ = [  # noqa: RUF022
     "suggest",
     # Shared: files and the console
     "FILE_ONLY",
+    "atomic_files",
     "atomic_path",
     "track",
 ]

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import attrs
 
@@ -21,7 +21,7 @@ from runner.plugin_api import (
 )
 
 from ..models.hf.architecture import refuse_other_modality
-from .audio.clips import CLIPS, Clips, check_clips, load_extractor, window_seconds
+from .audio.clips import CLIPS, Clips, check_clips, load_extractor, read_transcripts, window_seconds
 from .folders import find_new_files, find_samples
 from .guides.sounds import sound_guide
 from .tabular.labels import Classes
@@ -57,13 +57,18 @@ class AudioFolder(DataSource):
         samples = find_samples(self.path, CLIPS, self.classes, self.pretrained)
         check_clips(samples.files, window)
 
-        train, val, test = (
-            Clips(files, targets, rate, self.pretrained) for files, targets in samples.splits()
-        )
+        kind: Literal["classification", "transcripts", "unlabelled"] = "classification"
+        splits = [Clips(files, labels, rate, self.pretrained) for files, labels in samples.splits()]
+        if not samples.class_names:
+            said = read_transcripts(samples.files)
+            kind = "transcripts" if said else "unlabelled"
+            if said:
+                splits = [attrs.evolve(one, labels=[said[f] for f in one.files]) for one in splits]
+        train, val, test = splits
         first_inputs, _ = test[0]
         log.info("%d clips, at %d Hz", len(samples.files), rate)
         info = DataInfo(
-            kind="classification" if samples.class_names else "unlabelled",
+            kind=kind,
             input_shape=tuple(tensors(first_inputs)[0].shape),
             num_outputs=len(samples.class_names or ()),
             class_names=samples.class_names,

@@ -18,11 +18,16 @@ log = logging.getLogger(__name__)
 
 @attrs.frozen
 class FileType:
-    """The files that count as samples. Messages call them `plural`, and show `example`."""
+    """The files that count as samples. Messages call them `plural`, and show `example`.
+
+    Attributes:
+        companions: the endings of files that may lie beside a sample, and are no strays.
+    """
 
     plural: str
     extensions: frozenset[str]
     example: str
+    companions: frozenset[str] = frozenset()
 
     @property
     def layout(self) -> str:
@@ -38,7 +43,7 @@ class FileType:
                     files += self.find(entry, strays)
             elif entry.suffix.lower() in self.extensions:
                 files.append(str(entry))
-            else:
+            elif entry.suffix not in self.companions:
                 strays.append(str(entry))
         return files
 

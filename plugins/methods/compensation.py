@@ -13,6 +13,7 @@ from runner.plugin_api import Layer
 
 BLOCK = 128
 _DAMPING = 0.01
+_LEAST_DAMPING = 1e-5
 _MAX_COLUMNS = 2**15  # a Hessian of 4 GiB
 
 
@@ -27,18 +28,24 @@ def unsupported_reason(layer: Layer, algorithm: str) -> str | None:
     return None
 
 
-def inverse_factor(hessian: Tensor) -> Tensor:
+def inverse_factor(hessian: Tensor, share_of_median: float | None = None) -> Tensor:
     """Return the upper triangular U for which `U.mT @ U` is the inverse of the damped Hessian.
 
     Both are [groups, columns, columns]. Damping keeps the inverse finite with dead inputs, or
     with fewer samples than columns. If no damping helps, U is the identity, which compensates
     for nothing.
+
+    The damping is a hundredth of the diagonal's mean, unless `share_of_median` is given.
     """
     mean_diagonal = hessian.diagonal(dim1=1, dim2=2).mean(dim=1)[:, None, None]
     mean_diagonal = mean_diagonal.masked_fill(mean_diagonal == 0, 1.0)
     # The Cholesky factor of the reversed matrix gives U with one inversion of a triangle.
     flipped = hessian.flip(1, 2).div_(mean_diagonal)
-    for damping in (_DAMPING, 10 * _DAMPING, 100 * _DAMPING):
+    dampings = [_DAMPING, 10 * _DAMPING, 100 * _DAMPING]
+    if share_of_median is not None:
+        median = float(flipped.diagonal(dim1=1, dim2=2).flatten().sort().values.chunk(2)[0][-1])
+        dampings.insert(0, max(share_of_median * median, _LEAST_DAMPING))
+    for damping in dampings:
         flipped.diagonal(dim1=1, dim2=2).add_(damping)
         lower, failed = torch.linalg.cholesky_ex(flipped)
         if not failed.any():

@@ -25,6 +25,7 @@ from runner.plugin_api import (
 )
 
 from . import compensation
+from .fixed_grids import FixedGrid, GridName, fixed_grid
 from .observers import MOMENTUM, DynamicInput, RangeRule, StaticInput
 
 Fraction = Annotated[float, Range(0, 1)]
@@ -52,7 +53,10 @@ class Milestones:
 
 @attrs.frozen(kw_only=True)
 class Quantize(Codec):
-    """Store weights as `scale * (code - zero_point)`, with a scale per tensor, channel or group."""
+    """Store weights as `scale * (code - zero_point)`, with a scale per tensor, channel or group.
+
+    That grid spans the weights' range. With another `grid`, see `fixed_grids`.
+    """
 
     bits: Annotated[int, Range(2, 8)] = 8
     per_channel: bool = True
@@ -65,8 +69,25 @@ class Quantize(Codec):
     dynamic: bool = False
     activation_range: RangeRule = "minmax"
     milestones: Milestones = Milestones()
+    grid: GridName | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Models pickled by the first release come without a grid.
+        for name, value in ({"grid": None} | state).items():
+            object.__setattr__(self, name, value)
 
     def __attrs_post_init__(self) -> None:
+        if self.grid == "iq4_nl" and self.bits != 4:
+            raise UserError("grid: iq4_nl has 16 levels. Set bits: 4.")
+        is_plain = self.symmetric and self.per_channel and self.range == "minmax"
+        if self.grid and (self.learn_scale or not is_plain):
+            raise UserError(
+                f"grid: {self.grid} searches its own scales, for each channel or group. Leave out "
+                "symmetric, per_channel, range and learn_scale."
+            )
         if self.group_size and not self.per_channel:
             raise UserError("group_size splits a channel, so it needs per_channel: true.")
         if self.dynamic and not self.activation_bits:
@@ -120,6 +141,8 @@ class Quantize(Codec):
 
     def allocate(self, layer: Layer) -> dict[str, Tensor]:
         shape = self._scale_shape(layer)
+        if self.grid:
+            return {"scale": torch.ones(shape), "searched": torch.zeros((), dtype=torch.int64)}
         state = {"low": torch.zeros(shape), "high": torch.zeros(shape)}
         if self.learn_scale:
             # A logarithm: one learning rate suits all layers, and decay pulls to the first scale.
@@ -130,15 +153,21 @@ class Quantize(Codec):
         return state
 
     def fit(self, matrix: Tensor, state: State, evidence: CalibrationStats) -> Tensor:
+        hessian = evidence.hessian if self.algorithm == "gptq" else None
+        if self._fixed and hessian is not None:
+            group_size = self._group_size(state.layer)
+            matrix, scale = self._fixed.gptq(matrix, group_size, hessian, state.mask, evidence.memo)
+            state["scale"].copy_(scale)
+            return matrix
         self._update_ranges(matrix, state, momentum=1.0)
-        if self.algorithm == "gptq" and evidence.hessian is not None:
-            return self._gptq(matrix, state, evidence.hessian, evidence.memo)
+        if hessian is not None:
+            return self._gptq(matrix, state, hessian, evidence.memo)
         return matrix
 
     def update(self, matrix: Tensor, state: State) -> None:
         if self.learn_scale or not self.observing(state.progress):
             return
-        if self.range == "mse":
+        if self.range == "mse" or self.grid:
             period = int(state.progress / _SEARCH_EVERY)
             if period == state["searched"]:
                 return
@@ -147,6 +176,10 @@ class Quantize(Codec):
         self._update_ranges(matrix, state, momentum)
 
     def encode(self, matrix: Tensor, state: State) -> PackedWeight:
+        if self._fixed:
+            scale = state["scale"].float().clone()
+            empty = self._fixed.empty(tuple(matrix.shape), scale, self._group_size(state.layer))
+            return empty.nearest(matrix)
         scale, zero_point = self._current_grid(state)
         grid = PackedWeight(
             shape=tuple(matrix.shape),
@@ -162,6 +195,8 @@ class Quantize(Codec):
 
         Clipped weights get no gradient, and the scale gets that of LSQ (Esser et al., 2020).
         """
+        if self.grid:
+            return straight_through(matrix, self.encode(matrix.detach(), state).matrix())
         columns = matrix.shape[1]
         scale, zero_point = self._current_grid(state)
         scale = per_column(scale, self.group_size, columns)
@@ -171,6 +206,12 @@ class Quantize(Codec):
         # A margin, so that the largest weight, which sits on the edge of the range, still trains.
         in_range = (unrounded.detach() - levels).abs() < 1
         return straight_through(unrounded * in_range, levels) * scale
+
+    @property
+    def _fixed(self) -> FixedGrid | None:
+        if self.grid is None:
+            return None
+        return fixed_grid(self.grid, self.bits)
 
     @property
     def _max_code(self) -> int:
@@ -217,6 +258,9 @@ class Quantize(Codec):
     def _update_ranges(self, matrix: Tensor, state: State, momentum: float) -> None:
         """Move the ranges in `state` toward those of `matrix`; all the way at a momentum of 1."""
         group_size = self._group_size(state.layer)
+        if self._fixed:
+            state["scale"].copy_(self._fixed.scales(matrix, group_size))
+            return
         shape = self._scale_shape(state.layer)
         columns = matrix.shape[1]
         if group_size and columns % group_size:

@@ -1,13 +1,15 @@
 """Load Hugging Face models without a wrapper, so that rules use their own module names."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 
 from torch import nn
 
-from runner.plugin_api import UserError
+from runner.plugin_api import ModelTask, UserError, set_model_task
 
 from .arguments import positive_int, positive_ints
-from .hub import at_revision, from_pretrained
+from .hf.writing import generation_of
+from .hub import at_revision, from_pretrained, load_tokenizer
 from .pretrained import load_pretrained
 
 
@@ -16,7 +18,13 @@ def causal_lm(
 ) -> nn.Module:
     """Load a language model from a hub name or a folder."""
     _check_sample_axes(input_shape, 1, "hf_causal_lm", "data=text")
-    return _load("AutoModelForCausalLM", at_revision(name, revision))
+    source = at_revision(name, revision)
+    model = _load("AutoModelForCausalLM", source)
+    # Its ONNX file has always had one output, so it gets no cache.
+    tokenizer = cache(partial(load_tokenizer, source))
+    generation = generation_of(model, tokenizer, exports_cache=False)
+    set_model_task(model, ModelTask(kind="generation", generation=generation))
+    return model
 
 
 def image_classifier(

@@ -30,6 +30,13 @@ def keep_files(
     """
     source = at_revision(name, revision)
     folder.mkdir()
+    copy_files(source, folder)
+    record = {"name": name, "revision": _commit(source), "class_names": class_names}
+    (folder / SOURCE_FILE).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+
+
+def copy_files(source: str, folder: Path) -> None:
+    """Copy all of a model's files but its weights."""
     for file in (*_SETTINGS, *sentence_files(source)):
         found = find_file(source, file)
         if found is not None:
@@ -37,9 +44,6 @@ def keep_files(
             shutil.copyfile(found, folder / file)
     with suppress(UserError), silence_transformers():  # A model of images has no tokenizer.
         load_tokenizer(source).save_pretrained(folder)
-
-    record = {"name": name, "revision": _commit(source), "class_names": class_names}
-    (folder / SOURCE_FILE).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
 
 
 def _commit(source: str) -> str | None:

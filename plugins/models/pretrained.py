@@ -3,15 +3,17 @@
 import copy
 import json
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import nn
 
-from runner.plugin_api import UserError, WeightsOrigin, require, set_weights_origin
+from runner.plugin_api import UserError, WeightsOrigin, load_on_demand, require, set_weights_origin
 
 from .hub import find_file, from_pretrained, silence_transformers
+from .shards import find_shards
 
 log = logging.getLogger(__name__)
 
@@ -27,19 +29,30 @@ def load_pretrained(
     saved_config: Any,
     num_outputs: int | None = None,
     dtype: torch.dtype = torch.float32,
+    *,
+    prefers_disk: bool = False,
     **options: Any,
 ) -> nn.Module:
     """Load a model in training mode, without a key-value cache.
 
     It gets a new head if `num_outputs` differs from its own. `options` go to `from_pretrained`.
-    Inside `torch.device("meta")` it is only built, and no weights are read.
+    Inside `torch.device("meta")` it is only built, and no weights are read. A run may also have
+    it leave them in their files: see `load_on_demand`.
     """
     if num_outputs is not None and num_outputs != saved_config.num_labels:
         config = copy.deepcopy(options.get("config", saved_config))
         config.num_labels = num_outputs
         options |= {"config": config, "ignore_mismatched_sizes": True}
+    build = partial(
+        _build_without_weights, class_name, name, dtype, {"config": saved_config, **options}
+    )
     if torch.get_default_device().type == "meta":
-        return _build_without_weights(class_name, name, dtype, {"config": saved_config, **options})
+        return build()
+    on_disk = load_on_demand(
+        build, partial(find_shards, name), source=name, prefers_disk=prefers_disk
+    )
+    if on_disk is not None:
+        return on_disk
     loaded, loading_info = from_pretrained(
         class_name, name, "model.name", dtype=dtype, output_loading_info=True, **options
     )

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+import attrs
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -24,10 +25,32 @@ T = TypeVar("T")
 Loss = Callable[[Any], Tensor]
 # A convolution's input is unfolded into about this many values at a time.
 _PATCH_VALUES = 2**22
+# A block's Hessians are summed in strips of this many rows, which spares their lower halves.
+_STRIP = 192
 
 
 class _SeenEnoughError(Exception):
     """Ends a forward pass once the layers that are being measured have run."""
+
+
+@attrs.frozen(eq=False)
+class _LayerInput:
+    """One input as [rows, columns], and the weights that multiply it."""
+
+    rows: Tensor
+    readers: list[AttachedWeight]
+
+
+def _add_upper_product(total: Tensor | None, rows: Tensor) -> Tensor:
+    """Add the upper triangle of `rowsT rows` to `total`. What lies below it means nothing."""
+    columns = rows.shape[1]
+    if total is None:
+        total = rows.new_zeros(columns, columns)
+    with torch.autocast(rows.device.type, enabled=False):
+        for start in range(0, columns, _STRIP):
+            strip = slice(start, start + _STRIP)
+            total[strip, start:].addmm_(rows[:, strip].T, rows[:, start:])
+    return total
 
 
 def layer_groups(
@@ -50,7 +73,7 @@ def layer_groups(
 
 
 class Calibrator:
-    """Collects statistics in passes over the batches. Only the first runs the whole model."""
+    """Collects statistics in passes over the batches. Only the first must run the whole model."""
 
     def __init__(self, model: nn.Module, batches: Iterable[Inputs], loss: Loss | None) -> None:
         refuse_single_batch(batches)
@@ -58,7 +81,10 @@ class Calibrator:
         self._batches = batches
         self._loss = loss
         self.repeatable = not isinstance(batches, Iterator)
+        self._padding = Padding()
         self._hessians: dict[AttachedWeight, Tensor] = {}
+        # What methods derive from a Hessian that several weights share.
+        self._memos: dict[AttachedWeight, dict[str, Tensor]] = {}
         self._sensitivities: dict[AttachedWeight, Tensor] = {}
         # How often each weight was used in this batch, and at most in a batch of the first pass.
         self._calls: dict[AttachedWeight, int] = {}
@@ -95,6 +121,8 @@ class Calibrator:
         """Measure a later group's Hessians, on inputs that the groups before it have changed."""
 
         def has_run(weight: AttachedWeight) -> bool:
+            if not self._most_calls:  # There was no first pass to count them.
+                return False
             return self._calls.get(weight, 0) >= self._most_calls.get(weight, 0)
 
         def observe(weight: AttachedWeight, module: nn.Module, x: Tensor) -> None:
@@ -108,11 +136,54 @@ class Calibrator:
                 with suppress(_SeenEnoughError):
                     run_batch(self._model, batch)
 
+    def measure_block(
+        self,
+        weights: Sequence[AttachedWeight],
+        calls: Iterable[tuple[Padding, Callable[[], None]]],
+    ) -> None:
+        """Measure the Hessians of one block's weights. Layers with one input share theirs."""
+        inputs: list[_LayerInput] = []
+        sums: dict[tuple[AttachedWeight, ...], Tensor] = {}
+
+        def observe(weight: AttachedWeight, module: nn.Module, x: Tensor) -> None:
+            if weight.stack.layer.kind != "linear":
+                self._add_hessian(weight, module, x)
+                return
+            x = x.float().reshape(-1, weight.stack.layer.columns)
+            known = next((seen for seen in inputs if torch.equal(seen.rows, x)), None)
+            if known is None:
+                inputs.append(_LayerInput(x.clone(), [weight]))
+            else:
+                known.readers.append(weight)
+
+        with self._observing_inputs(weights, observe), torch.no_grad():
+            for padding, run in calls:
+                self._padding.adopt(padding)
+                run()
+                for seen in inputs:
+                    readers = tuple(seen.readers)
+                    sums[readers] = _add_upper_product(sums.get(readers), seen.rows)
+                inputs.clear()
+
+        while sums:
+            readers, upper = sums.popitem()
+            self._share(readers, (upper.triu() + upper.triu(1).T)[None])
+
+    def _share(self, readers: Sequence[AttachedWeight], hessian: Tensor) -> None:
+        memo: dict[str, Tensor] = {}
+        for weight in readers:
+            if weight in self._hessians:  # It has other inputs too.
+                self._hessians[weight] = self._hessians[weight] + hessian
+                self._memos.pop(weight, None)
+            else:
+                self._hessians[weight] = hessian
+                self._memos[weight] = memo
+
     def pop_stats(self, weight: AttachedWeight) -> CalibrationStats:
         """Return what was measured for `weight` and forget it, so that its memory can be freed."""
         hessian = self._hessians.pop(weight, None)
         sensitivity = self._sensitivities.pop(weight, None)
-        return CalibrationStats(hessian, sensitivity)
+        return CalibrationStats(hessian, sensitivity, self._memos.pop(weight, {}))
 
     def _each_batch(self, description: str) -> Iterator[Inputs]:
         count = 0
@@ -130,7 +201,7 @@ class Calibrator:
         observe: Callable[[AttachedWeight, nn.Module, Tensor], None],
     ) -> Iterator[None]:
         """Put the model in eval mode, and pass each input of these weights to `observe`."""
-        padding = Padding()
+        padding = self._padding
 
         def hook(
             weight: AttachedWeight,

@@ -1,7 +1,6 @@
 """Compress a model in steps: attach the methods, calibrate, train if asked, and finalize."""
 
 import logging
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -22,8 +21,9 @@ from runner.compression.attached.shadow import (
 )
 from runner.compression.attached.stack import Stack, due_sparsities
 from runner.compression.attached.weights import AttachedWeight, attached_weights, freeze
-from runner.compression.calibration import Calibrator, Loss, layer_groups
-from runner.compression.methods import CalibrationStats, Codec
+from runner.compression.calibration import Loss
+from runner.compression.fitting import BlockStore, calibrate, refuse_non_finite, without_autocast
+from runner.compression.methods import Codec
 from runner.compression.recipe.config import OptimizationConfig
 from runner.compression.recipe.plan import Plan, make_plan
 from runner.compression.recipe.ties import Site
@@ -34,13 +34,11 @@ from runner.compression.slimming.statistics import ChannelStats
 from runner.compression.tensor.activations import InputTransform
 from runner.compression.tensor.batches import peek
 from runner.compression.tensor.calls import Inputs
-from runner.compression.tuning import tune
-from runner.errors import UserError, refuse
+from runner.compression.tensor.on_demand import OnDemand
+from runner.errors import UserError
 
 M = TypeVar("M", bound=nn.Module)
 log = logging.getLogger(__name__)
-# Hessians are measured for this many bytes of them at a time.
-_LAYER_GROUP_BYTES = 64 * 2**20
 
 
 def compress(
@@ -72,12 +70,14 @@ def compress_measured(
     *,
     example: Inputs | None = None,
     loss: Loss | None = None,
+    store: BlockStore | None = None,
 ) -> None:
     """Do what `compress` does, with what the caller has already.
 
     Args:
         stats: of this float model on these batches, for all the groups that the config slims.
         example: inputs to plan with, in place of the first batch.
+        store: has the blocks that an earlier call finished, and gets the others.
     """
     watched = calibration
     if example is not None:
@@ -96,7 +96,7 @@ def compress_measured(
                 calibration = list(calibration)  # Calibration reads them a second time.
             refit.run(stats or refit.measure(calibration))
         del refit
-        calibrate(model, calibration, loss=loss)
+        calibrate(model, calibration, loss=loss, store=store)
     except BaseException:
         # As long as no weight has changed, the caller gets the float model back.
         if not any(weight.stack.fitted for weight in attached_weights(model)):
@@ -142,8 +142,10 @@ def attach(model: nn.Module, plan: Plan) -> Refit | None:
         set_status(model.get_submodule(row.name), status)
     for target in plan.targets:
         first = target.sites[0]
-        device = latent(model.get_submodule(first.module), first.parameter).device
-        stack = Stack(first.layer, target.pruner, target.codec).to(device)
+        parameter = latent(model.get_submodule(first.module), first.parameter)
+        device = parameter.device
+        is_on_disk = isinstance(parameter, OnDemand)
+        stack = Stack(first.layer, target.pruner, target.codec, deferred=is_on_disk).to(device)
         for site in target.sites:
             module = model.get_submodule(site.module)
             set_stack(module, site.parameter, stack)
@@ -180,86 +182,12 @@ def detach(model: nn.Module) -> None:
                 done.add(stack)
                 parameter = latent(module, name)
                 with torch.no_grad():
-                    parameter.data.copy_(stack.eval().weight(parameter))
+                    weight = stack.eval().weight(parameter)
+                    if weight is not parameter:
+                        parameter.data.copy_(weight)
         if stacks_of(module):
             unshadow(module)
         set_status(module, None)
-
-
-def calibrate(
-    model: nn.Module,
-    batches: Iterable[Inputs] | None,
-    *,
-    training: bool = False,
-    loss: Loss | None = None,
-) -> None:
-    """Fit every stack that is not fitted yet: for good, or as the start of `training`."""
-    weights = [weight for weight in attached_weights(model) if not weight.stack.fitted]
-    _refuse_non_finite(weights)
-    progress = 0.0 if training else 1.0
-    sparsities = _due_sparsities(weights, progress)
-
-    def fit(weight: AttachedWeight, stats: CalibrationStats) -> None:
-        for need in sorted(weight.stack.needs() - {"inputs", "trial"}):
-            if getattr(stats, need) is None:
-                weight.note(f"fitted from its weights alone: calibration gave it no {need}")
-        sparsity = sparsities.get(weight.stack, 0.0)
-        with _without_autocast(weight):
-            weight.stack.fit(weight.parameter, progress, sparsity, stats)
-            del stats  # Frees the Hessian before packing takes memory.
-            if not training:
-                freeze(weight)
-
-    if batches is None:
-        for weight in _calibration_groups(weights, math.inf)[0]:
-            fit(weight, CalibrationStats())
-        return
-
-    if isinstance(batches, Iterator) and any("trial" in one.stack.needs() for one in weights):
-        batches = list(batches)  # Trials read them a second time.
-    calibrator = Calibrator(model, batches, loss)
-    # Batches that can be read only once must give all Hessians in the first pass.
-    max_bytes = _LAYER_GROUP_BYTES if calibrator.repeatable else math.inf
-    groups = _calibration_groups(weights, max_bytes)
-    if any(weight.stack.needs() or weight.stack.transforms for weight in weights):
-        calibrator.first_pass(weights, [weight for weight in groups[0] if _needs_hessian(weight)])
-    tune(model, weights, batches)
-    for number, layer_group in enumerate(groups):
-        if number > 0:
-            calibrator.measure_hessians(layer_group)
-        for weight in layer_group:
-            fit(weight, calibrator.pop_stats(weight))
-
-
-def _calibration_groups(
-    weights: list[AttachedWeight], max_bytes: float
-) -> list[list[AttachedWeight]]:
-    """Group the weights by pass over the data. Those that need no Hessian lead the first group."""
-    with_hessian = [weight for weight in weights if _needs_hessian(weight)]
-    without_hessian = [weight for weight in weights if not _needs_hessian(weight)]
-    first_group, *later_groups = layer_groups(with_hessian, _hessian_bytes, max_bytes)
-    return [without_hessian + first_group, *later_groups]
-
-
-def _needs_hessian(weight: AttachedWeight) -> bool:
-    return "hessian" in weight.stack.needs()
-
-
-def _hessian_bytes(weight: AttachedWeight) -> int:
-    _, module, _ = weight.sites[0]
-    groups: int = getattr(module, "groups", 1)
-    return 4 * weight.stack.layer.columns**2 * groups
-
-
-def _refuse_non_finite(weights: list[AttachedWeight]) -> None:
-    problems = []
-    for weight in weights:
-        extremes = torch.stack(weight.parameter.detach().aminmax())
-        if not extremes.isfinite().all():
-            module_name, _, parameter_name = weight.sites[0]
-            name = f"{module_name}.{parameter_name}"
-            problems.append(f'"{name}" holds NaN or infinity, so it can\'t be compressed.')
-    refuse(problems)
 
 
 def set_step(model: nn.Module, step: int, total_steps: int) -> None:
@@ -277,7 +205,7 @@ def set_step(model: nn.Module, step: int, total_steps: int) -> None:
 def finalize(model: nn.Module) -> None:
     """End training: reach the target sparsity, stop the observers, and pack the weights."""
     weights = _fitted_weights(model)
-    _refuse_non_finite(weights)
+    refuse_non_finite(weights)
     if _batch_norm_frozen(weights):
         _set_batch_norm(model, training=model.training)
     _advance(weights, 1.0, last=True)
@@ -296,17 +224,13 @@ def _fitted_weights(model: nn.Module) -> list[AttachedWeight]:
 def _advance(weights: list[AttachedWeight], progress: float, *, last: bool) -> None:
     sparsities = _due_sparsities(weights, progress)
     for weight in weights:
-        with _without_autocast(weight):
+        with without_autocast(weight):
             sparsity = sparsities.get(weight.stack)
             weight.stack.advance(weight.parameter, progress, sparsity, last=last)
 
 
 def _due_sparsities(weights: list[AttachedWeight], progress: float) -> Mapping[Stack, float]:
     return due_sparsities([(weight.stack, weight.parameter) for weight in weights], progress)
-
-
-def _without_autocast(weight: AttachedWeight) -> torch.autocast:
-    return torch.autocast(weight.parameter.device.type, enabled=False)
 
 
 def _batch_norm_frozen(weights: list[AttachedWeight]) -> bool:

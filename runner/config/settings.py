@@ -22,6 +22,7 @@ RUN_DIRECTORY = "<run directory>"
 RUN_DIRECTORY_INTERPOLATION = "${hydra:runtime.output_dir}"
 # Stands for "no limit" in counts of epochs and steps.
 ENDLESS = 10**9
+Task = Literal["train", "plan", "eval", "predict", "generate", "export", "benchmark", "report"]
 FreeAxes = dict[str, tuple[int, ...]] | Literal["auto", "all"]
 
 
@@ -83,6 +84,7 @@ class ExportSettings:
 @frozen
 class RuntimeSettings:
     mode: str = "inference_auto"
+    weights: Literal["auto", "memory", "disk"] = "auto"
 
 
 @frozen
@@ -96,6 +98,14 @@ class BenchmarkSettings:
 class PredictSettings:
     input: str | None = None
     output: str | None = None
+
+
+@frozen
+class GenerateSettings:
+    prompt: str | int | float | None = None
+    max_tokens: Positive = 128
+    chat: bool = False
+    file: str | None = None
 
 
 @frozen
@@ -115,7 +125,7 @@ class _TrainerLimits:
 class Settings:
     """The whole config. docs/config.md describes each key."""
 
-    task: Literal["train", "plan", "eval", "predict", "export", "benchmark", "report"] = "train"
+    task: Task = "train"
     name: str | int | float = "run"
     seed: Annotated[int, Range(0, 2**63 - 1)] = 0
     output_root: str = "outputs"
@@ -144,6 +154,7 @@ class Settings:
     runtime: RuntimeSettings = RuntimeSettings()
     benchmark: BenchmarkSettings = BenchmarkSettings()
     predict: PredictSettings = PredictSettings()
+    generate: GenerateSettings = GenerateSettings()
 
     @property
     def max_epochs(self) -> int:

@@ -19,14 +19,22 @@ class DataInfo:
     Attributes:
         kind: for `language_model`, targets are the next tokens [batch, length], or -100 to skip.
             For `segmentation`, they are classes [batch, height, width]. For `unlabelled`, they
-            are placeholders that nothing reads, and `num_outputs` is 0.
+            are placeholders that nothing reads, and `num_outputs` is 0. So it is for
+            `transcripts`, whose targets are UTF-8 bytes [batch, length], padded with -100.
         input_shape: one sample's shape, without the batch axis.
         num_outputs: the number of classes, regression targets or tokens.
         target_scale: for regression, each training target's mean and standard deviation.
         preprocessing: whatever the source needs to turn new files into the same inputs.
     """
 
-    kind: Literal["classification", "regression", "language_model", "segmentation", "unlabelled"]
+    kind: Literal[
+        "classification",
+        "regression",
+        "language_model",
+        "segmentation",
+        "unlabelled",
+        "transcripts",
+    ]
     input_shape: tuple[int, ...]
     num_outputs: int
     class_names: tuple[str, ...] | None = None

@@ -1,15 +1,15 @@
 """The contract of an exporter: write a deployment file, and run it again for checks and timing."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import attrs
 from torch import Tensor, nn
 
-from runner.compression.tensor.calls import Axis, Inputs, tensors
+from runner.compression.tensor.calls import Axis, Inputs, OpenDecoder, tensors
 from runner.compression.tensor.layers import Layer
 from runner.compression.tensor.packed import PackedInput, PackedWeight
 
@@ -77,11 +77,17 @@ class Exporter(ABC):
         backend: the name under which results list the file's runtime. With None the file is
             neither scored nor timed, and `open` is never called.
         packages: what `pip install` has to get for `snippet` to run.
+        traces: whether it runs the model to learn its graph. One that does not goes by the
+            model's own config, gets no `signature`, and must take the weights one at a time.
+        candidates: the rules that give the format's own types. If this is the first exporter, a
+            search for size chooses among them, and counts this file's bytes.
     """
 
     suffix: str
     backend: str | None
     packages: tuple[str, ...] = ()
+    traces: bool = True
+    candidates: Sequence[dict[str, Any]] = ()
 
     @cached_property
     def name(self) -> str:
@@ -117,6 +123,23 @@ class Exporter(ABC):
     def bind(self, session: Session, inputs: Inputs) -> Callable[[], object]:
         """Return the call that is timed. Converting tensors beforehand keeps that out of it."""
         return partial(session, inputs)
+
+    def decoder(self, session: Session) -> OpenDecoder | None:
+        """Return what generates with the file's cache of keys and values, if it has one."""
+        return None
+
+    def unsupported_reason(
+        self, model: nn.Module, weights: Mapping[str, tuple[Layer, PackedWeight]]
+    ) -> str | None:
+        """Say why the format can't hold this model at all, or return None. A plan is then refused.
+
+        `weights` has the compressed ones by module, as stand-ins: see `inexact_reason`.
+        """
+        return None
+
+    def weight_bytes(self, layer: Layer, weight: PackedWeight) -> int:
+        """Count a layer's bytes in the file, for a search. `weight` may have fewer rows."""
+        raise NotImplementedError(f"{type(self).__name__} has candidates, but no weight_bytes.")
 
     def inexact_reason(
         self, layer: Layer, weight: PackedWeight, packed_input: PackedInput | None

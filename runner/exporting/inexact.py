@@ -1,19 +1,58 @@
-"""Ask exporters, before any work, which layers of a plan their formats can't hold exactly."""
+"""Ask exporters, before any work, what of a plan their formats can't hold, or not exactly."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 import attrs
 import torch
+from torch import nn
 
+from runner import registry
 from runner.compression.attached.stack import Stack
 from runner.compression.methods import CalibrationStats, Codec, Pruner
 from runner.compression.recipe.plan import Plan, WeightPlan
 from runner.compression.tensor.layers import Layer
 from runner.compression.tensor.packed import PackedInput, PackedWeight
+from runner.errors import UserError
 from runner.exporting.contract import Exporter
 
 # A weight's form shows on this many rows, and fitting more would make a plan slow.
 _STAND_IN_ROWS = 16
+
+
+def refuse_unsupported(
+    model: nn.Module, plan: Plan, exporters: Mapping[str, Exporter], *, may_slim: bool
+) -> None:
+    """Refuse a plan that one of the exporters can't write, and name those that can."""
+    if not any(map(_may_refuse, exporters.values())):
+        return
+    weights = {}
+    for target in plan.targets:
+        weight = stand_in(target)
+        weights |= {site.module: (site.layer, weight) for site in target.sites}
+
+    def reason_of(exporter: Exporter) -> str | None:
+        if may_slim and not exporter.traces:
+            return "it describes the model by its config, which knows nothing of removed channels"
+        return exporter.unsupported_reason(model, weights)
+
+    for name, exporter in exporters.items():
+        reason = reason_of(exporter)
+        if reason is None:
+            continue
+        able = []
+        for other in registry.exporters.names():
+            with suppress(UserError):  # Its library is not installed.
+                if reason_of(registry.exporters.get(other)()) is None:
+                    able.append(other)
+        raise UserError(
+            f"exporters: {name} can't hold this model: {reason}. These can: {', '.join(able)}."
+        )
+
+
+def _may_refuse(exporter: Exporter) -> bool:
+    has_own_reasons = type(exporter).unsupported_reason is not Exporter.unsupported_reason
+    return has_own_reasons or not exporter.traces
 
 
 def inexact_layers(plan: Plan, exporters: Iterable[Exporter]) -> dict[str, dict[str, str]]:
@@ -23,7 +62,7 @@ def inexact_layers(plan: Plan, exporters: Iterable[Exporter]) -> dict[str, dict[
         return {}
     found: dict[str, dict[str, str]] = {}
     for target in plan.targets:
-        weight = _stand_in(target)
+        weight = stand_in(target)
         for site in target.sites:
             packed_input = _input_form(target.codec, site.layer)
             for exporter in asked:
@@ -33,7 +72,7 @@ def inexact_layers(plan: Plan, exporters: Iterable[Exporter]) -> dict[str, dict[
     return found
 
 
-def _stand_in(target: WeightPlan) -> PackedWeight:
+def stand_in(target: WeightPlan) -> PackedWeight:
     """Compress random values as the plan says, without calibration."""
     layer = _with_few_rows(target.sites[0].layer, [target.pruner, target.codec])
     sparsity = target.pruner.sparsity if target.pruner else 0.0

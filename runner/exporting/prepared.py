@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from runner.compression.attached.weights import CompressedWeight, compressed_weights
 from runner.compression.lifecycle import detach
 from runner.compression.runtime.convert import reset_runtime
+from runner.compression.tensor.batches import evaluating
 from runner.compression.tensor.calls import Inputs, call, map_tensors, tensors
 from runner.compression.tensor.precision import half_type, in_type_of
 from runner.errors import UserError
@@ -132,12 +133,15 @@ def _on_cpu(batch: Inputs) -> Inputs:
 
 @torch.no_grad()
 def run_model(model: nn.Module, example: Inputs) -> object:
-    """Run the model along the path that a trace takes."""
+    """Run the model in eval mode, along the path that a trace takes."""
     # torch's fused encoder, which no trace takes, returns zeros at padded positions.
     fastpath_was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
+    device = next((parameter.device for parameter in model.parameters()), None)
+    # A forward may write into its inputs.
+    inputs = map_tensors(lambda x: x.to(device, copy=True), example)
     try:
-        # A forward may write into its inputs.
-        return call(model, in_type_of(model, map_tensors(Tensor.clone, example)))
+        with evaluating(model):
+            return call(model, in_type_of(model, inputs))
     finally:
         torch.backends.mha.set_fastpath_enabled(fastpath_was_enabled)

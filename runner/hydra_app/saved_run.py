@@ -12,7 +12,7 @@ from runner.hydra_app import paths
 from runner.parsing.yaml import load_yaml
 
 # What a command decides for itself, whatever the run was made with.
-_OF_THE_COMMAND = ("task", "run", "fresh", "predict")
+_OF_THE_COMMAND = ("task", "run", "fresh", "predict", "generate")
 
 
 def load(config: DictConfig) -> DictConfig | None:

@@ -23,21 +23,22 @@ _ANY_MODEL_TASK = (
     *("resume.load", "resume.load_epoch"),
 )
 _EXPORTERS = ("exporter", "exporters")
-# The keys that each task reads. `task=train` reads all but `predict`.
+# The keys that each task reads. `task=train` reads all but `predict` and `generate`.
 _READ_BY = {
     "plan": (
         *("task", "run", "name", "output_root", "plugins", "model", "data", "objective"),
-        *("weights", "optimization", *_EXPORTERS),
+        *("weights", "optimization", "runtime.weights", *_EXPORTERS),
     ),
     "eval": (*_ANY_MODEL_TASK, "trainer", "callbacks", "logger"),
     "predict": (*_ANY_MODEL_TASK, "trainer", "callbacks", "predict"),
+    "generate": (*_ANY_MODEL_TASK, *_EXPORTERS, "runtime.mode", "predict", "generate"),
     "export": (*_ANY_MODEL_TASK, *_EXPORTERS, "calibration"),
     "benchmark": (*_ANY_MODEL_TASK, *_EXPORTERS, "calibration", "runtime", "benchmark"),
     "report": ("task", "output_root"),
 }
 # Without `run`, the overrides find the run. These keys have no part in that.
 _NOT_IN_FINGERPRINT = (
-    *("logger", "checkpoint", "predict", "resume.start_epoch", "resume.start_batch"),
+    *("logger", "checkpoint", "predict", "generate", "resume.start_epoch", "resume.start_batch"),
 )
 # These choose among the runs of one model, but any run serves if none was made with them.
 _MEASURING = (*_EXPORTERS, "export", "runtime", "benchmark")
@@ -129,6 +130,8 @@ class _Command:
     def _unused_in_training(self, key: str) -> str | None:
         if is_under(key, "predict"):
             return "only task=predict reads it"
+        if is_under(key, "generate"):
+            return "only task=generate reads it"
         if key == "name" and self._config.get("run"):
             return "the run directory is given"
         if any(map(self._value, _STARTS_FINETUNING)):

@@ -64,7 +64,9 @@ def _check_labels(fitter: Fitter, recipe: OptimizationConfig) -> None:
     if task.learns_from_labels:
         return
     why = "the data has no labels"
-    if fitter.workload.data.info.kind != "unlabelled":
+    if fitter.workload.data.info.kind == "transcripts":
+        why = "transcripts serve only for scoring"
+    elif fitter.workload.data.info.kind != "unlabelled":
         why = f'the objective "{task.kind}" learns from no labels'
     elif isinstance(fitter.workload.data.first_batch, Mapping):
         why += " (objective.target names their key, if a batch has them)"
@@ -73,7 +75,8 @@ def _check_labels(fitter: Fitter, recipe: OptimizationConfig) -> None:
             f"trainer.max_epochs: {why}, so the float model can't be trained. Set "
             "trainer.max_epochs=0 and give its weights. Fine-tuning needs no labels."
         )
-    log.info("The score is agreement with the float model, because %s", why)
+    if not task.is_scored_by_transcripts:
+        log.info("The score is agreement with the float model, because %s", why)
 
 
 def _check_fits(fitter: Fitter, recipe: OptimizationConfig, model: nn.Module) -> None:

@@ -14,12 +14,14 @@ from runner.config.settings import Node, Settings, in_directory
 from runner.config.targets import import_plugins
 from runner.errors import UserError
 from runner.exporting.contract import Exporter
-from runner.exporting.inexact import inexact_layers
+from runner.exporting.inexact import inexact_layers, refuse_unsupported
+from runner.pipeline import footprint
 from runner.pipeline.exporters import build_exporters
 from runner.pipeline.saved_models import SavedModels
 from runner.runs.directory import RunDirectory
-from runner.search import config as search_config
+from runner.search.config import SearchConfig, read
 from runner.search.units import RecipeBuilder
+from runner.workload.placement import Placement
 from runner.workload.workload import Workload
 
 if TYPE_CHECKING:
@@ -43,9 +45,26 @@ class Context:
         self.settings = settings
         self.run = run
         self.trainer_objects: Node = {}
-        self.recipe, self.search_config = search_config.read(settings.optimization)
+        self.recipe, self._given_search = read(settings.optimization)
         self.mode = _runtime_mode(settings.runtime.mode)
-        self.workload = Workload.of(in_directory(settings, run.path))
+        placement = Placement(
+            setting=settings.runtime.weights,
+            unsupported_reason=self._memory_reason,
+            folder=run.path,
+        )
+        self.workload = Workload.of(in_directory(settings, run.path), placement)
+
+    def _memory_reason(self) -> str | None:
+        searches = self._given_search is not None
+        return footprint.memory_reason(
+            self.settings, self.recipe, self.exporters, searches=searches
+        )
+
+    @cached_property
+    def search_config(self) -> SearchConfig | None:
+        if self._given_search is None:
+            return None
+        return self._given_search.for_format(self._given_search.sizing_exporter(self.exporters))
 
     def move(self, settings: Settings, run: RunDirectory, trainer_objects: Node) -> None:
         """Take other Trainer arguments, and the directory that goes with them."""
@@ -74,7 +93,12 @@ class Context:
                 recipe = RecipeBuilder(model, recipe).before_search()
         if isinstance(self.settings.export.free_axes, dict):
             self.backends.signature(model)  # It refuses an input or an axis that can't be free.
-        return make_plan(model, recipe, has_calibration=has_calibration, batches=examples)
+        plan = make_plan(model, recipe, has_calibration=has_calibration, batches=examples)
+
+        may_slim = bool(plan.slimming or (self.search_config and self.search_config.slimmer))
+        refuse_unsupported(model, plan, self.exporters, may_slim=may_slim)
+        footprint.refuse_oversized(model, plan, self.settings, len(self.exporters), self.run.path)
+        return plan
 
     @cached_property
     def exporters(self) -> dict[str, Exporter]:
@@ -97,6 +121,11 @@ class Context:
         from runner.training.agreement_scorer import AgreementScorer
         from runner.training.scorer import Scorer
 
+        if self.workload.task.is_scored_by_transcripts:
+            from runner.training.transcript_scorer import TranscriptScorer
+
+            _ = self.workload.task.kind  # This builds a model, which declares how it writes.
+            return TranscriptScorer(self.workload, self.trainers)
         if self.workload.task.is_scored_by_agreement:
             return AgreementScorer(self.workload, self.trainers)
         return Scorer(self.workload, self.trainers)

@@ -10,6 +10,7 @@ import attrs
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
+from runner.compression.runtime.modes import RuntimeMode
 from runner.config.settings import PYTHON_OBJECT, Node, ResumeSettings, Settings, check, resolved
 from runner.errors import UserError
 from runner.pipeline import batch_digests
@@ -103,6 +104,27 @@ class Runner:
             model, workload = context.saved_models.for_prediction(context.settings, self._resume())
             new_inputs = context.settings.predict.input
             return predict(model, new_inputs, output, workload, context.trainers)
+
+    def _generate(self) -> list[str]:
+        """Do `task=generate`, and return the texts."""
+        from runner.pipeline.stages.generate import check_request, chosen_exporter, generate
+        from runner.pipeline.stages.predict import output_path
+
+        context = self._context
+        settings = context.settings
+        check_request(settings)
+        output = output_path(settings, context.run.path)
+        with self._using_model():
+            exporter = None
+            mode: RuntimeMode | None = context.mode
+            if settings.generate.file:
+                exporter = chosen_exporter(settings.generate.file, context.run, context.exporters)
+            if exporter is not None:
+                mode = None
+            elif mode == RuntimeMode.INFERENCE_AUTO:
+                mode = RuntimeMode.CPU  # It needs no floats, and one token at a time suits it.
+            model, workload = context.saved_models.for_prediction(settings, self._resume(), mode)
+            return generate(model, exporter, context.run, output, settings, workload)
 
     def export(self) -> Path:
         """Write the deployment file, check it against the torch model, and return its path."""

@@ -162,7 +162,9 @@ def _rejected_files(result: Result) -> Iterator[Note]:
 def _lost_speed(result: Result) -> Iterator[Note]:
     counted = [file for file in result.files if not file.rejected]
     fastest = max(counted, key=lambda file: file.speedup)
-    if fastest.speedup_interval and fastest.speedup_interval[1] < 1:
+    if fastest.tokens:
+        yield from _lost_tokens(counted)
+    elif fastest.speedup_interval and fastest.speedup_interval[1] < 1:
         yield Note(
             f"The compressed model is slower than float {result.baseline.backend} here: "
             f"{fastest.file} takes {1 / fastest.speedup:.2f} times as long. Small layers gain "
@@ -177,6 +179,22 @@ def _lost_speed(result: Result) -> Iterator[Note]:
             "Run task=benchmark when the machine is idle.",
             "unsteady",
         )
+
+
+def _lost_tokens(files: list[FileFigures]) -> Iterator[Note]:
+    speeds = [file.tokens for file in files if file.tokens]
+    rates = {
+        "reads a prompt": [speed.prompt for speed in speeds],
+        "generates": [speed.generating for speed in speeds],
+    }
+    for work, own in rates.items():
+        fastest = max(own, key=lambda rate: rate.speedup)
+        if fastest.speedup_interval[1] < 1:
+            yield Note(
+                f"The compressed model {work} more slowly than the float one here: at best, in "
+                f"{fastest.backend}, it takes {1 / fastest.speedup:.2f} times as long.",
+                "slower",
+            )
 
 
 def _lost_size(result: Result) -> Iterator[Note]:

@@ -50,6 +50,9 @@ def export(
     if path.is_dir() and any(path.iterdir()):
         raise UserError(f'path: "{path}" is a folder with files in it. Name a new file or folder.')
 
+    if not chosen.traces:
+        return _write(chosen, model, example, (), None, path)
+
     prepared = _prepare(model, example)
     batch_axes = find_batch_axes(prepared.model, prepared.example)
     if calibration is None:
@@ -60,8 +63,19 @@ def export(
     signature = _signature(prepared, pair, batch_axes)
     del prepared
 
+    return _write(chosen, model, pair, calibration, signature, path)
+
+
+def _write(
+    exporter: Exporter,
+    model: nn.Module,
+    example: Inputs,
+    calibration: Iterable[Inputs],
+    signature: Signature | None,
+    path: Path,
+) -> Path:
     artifact = write_artifact(
-        chosen, model, pair, calibration, signature, folder=path.parent, file=path.name
+        exporter, model, example, calibration, signature, folder=path.parent, file=path.name
     )
     for note in artifact.report.notes:
         log.info("%s: %s", path.name, note)

@@ -28,7 +28,7 @@ def load_run(folder: Path) -> nn.Module:
     return rebuild(run, config["model"])
 
 
-def rebuild(run: RunDirectory, node: Node) -> nn.Module:
+def rebuild(run: RunDirectory, node: Node, *, with_weights: bool = True) -> nn.Module:
     """Build the model of `node`, fill it from the run's packed file, and put it in eval mode."""
     if not is_built_in_model(node):
         raise UserError(
@@ -36,9 +36,11 @@ def rebuild(run: RunDirectory, node: Node) -> nn.Module:
             "no code that a folder names. Give a fresh instance: "
             f"runner.load({str(run.path)!r}, MyNet())."
         )
-    manifest, tensors = container.read(run.packed)
+    manifest, tensors = container.read(run.packed, on_demand=not with_weights)
     info = read_info(run, manifest.metadata)
     model = _build_empty(run, with_kept_model(run, node), info)
+    if not with_weights:
+        return model
     take_float32(model)
     _follow_ties_and_types(model, manifest.ties, info.float32)
     fill(run.packed, model.eval(), manifest, tensors)

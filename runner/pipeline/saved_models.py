@@ -56,9 +56,15 @@ class SavedModels:
         return self._workload.models.load(checkpoint)
 
     def for_prediction(
-        self, settings: Settings, resume: ResumeSettings
+        self,
+        settings: Settings,
+        resume: ResumeSettings,
+        mode: RuntimeMode | None = RuntimeMode.DEFAULT,
     ) -> tuple[nn.Module, Workload]:
-        """Load the model in use, and a workload that takes the run's kept files for the hub's."""
+        """Load the model in use, and a workload that takes the run's kept files for the hub's.
+
+        A model that the folder alone can build comes in `mode`; with None, without its weights.
+        """
         run = self._run
         has_kept_files = run.model_files.is_dir() or run.data_files.is_dir()
         if not (has_kept_files and self._uses_packed(resume)):
@@ -69,8 +75,8 @@ class SavedModels:
         workload.data.stored_info = info
         if not run.model_files.is_dir():
             return SavedModels(run, workload).packed(), workload
-        with change_mode(RuntimeMode.DEFAULT):
-            model = rebuild(run, settings.model)
+        with change_mode(mode or RuntimeMode.DEFAULT):
+            model = rebuild(run, settings.model, with_weights=mode is not None)
         workload.layout.learn_forward(model)
         return model, workload
 

@@ -150,7 +150,8 @@ def _use_model(config: DictConfig, settings: Settings, run: RunDirectory) -> Non
     task = settings.task
     if run.is_read_only() and task == "export":
         raise UserError(f"task=export writes into {run.path}, which is read-only. Use a copy.")
-    if run.is_read_only() and task == "predict" and not settings.predict.output:
+    writes_answers = task == "predict" or (task == "generate" and settings.predict.input)
+    if run.is_read_only() and writes_answers and not settings.predict.output:
         raise UserError(f"{run.path} is read-only. Name another place with predict.output=FILE.")
     if not _needs_only_the_folder(settings, run):
         _warn_of_changed_inputs(settings, run)
@@ -160,6 +161,8 @@ def _use_model(config: DictConfig, settings: Settings, run: RunDirectory) -> Non
     job = Runner(config)
     if task == "predict":
         job.predict()
+    elif task == "generate":
+        job._generate()
     elif task == "export":
         job.export()
     elif task == "eval":
@@ -176,6 +179,7 @@ def _needs_only_the_folder(settings: Settings, run: RunDirectory) -> bool:
     if not run.model_info.exists():  # It has kept no files, so its tokenizer is from `model.name`.
         return False
     predicts_new_inputs = settings.task == "predict" and bool(settings.predict.input)
+    predicts_new_inputs |= settings.task == "generate"
     is_built_in = is_built_in_model(settings.model) and is_built_in_data(settings.data)
     return predicts_new_inputs and is_built_in
 

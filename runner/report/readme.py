@@ -11,7 +11,7 @@ from runner.report import figures, snippet
 from runner.report.figures import format_ratio, format_score
 from runner.report.snippet import FileCall, ModelInterface
 from runner.runs.directory import README_MARK
-from runner.runs.result import FailedExport, FileFigures, Result
+from runner.runs.result import FailedExport, FileFigures, Result, TokenRate
 
 _MAX_LISTED_LABELS = 12
 # What starts markup inside a line. An underscore inside a word does not, nor a lone [1, 2].
@@ -29,6 +29,7 @@ def readme(
     """
     blocks = [README_MARK, f"# Run of {_text(title)}"]
     blocks += ["## Files", _table(result), _conditions(result), _what_to_ship(result)]
+    blocks += _token_speeds(result)
     notes = [f"- Note: {_text(note.text)}" for note in result.notes]
     if notes:
         blocks.append("\n".join(notes))
@@ -86,6 +87,18 @@ def _file_row(result: Result, file: FileFigures) -> list[str]:
         format_score(file.agreement),
         f"{file.latency_ms:.3f}",
         format_ratio(file.speedup),
+    ]
+
+
+def _token_speeds(result: Result) -> list[str]:
+    def rate(of: TokenRate) -> str:
+        return f"{of.per_second:,.1f} tokens a second ({format_ratio(of.speedup)})"
+
+    return [
+        f"With {_text(file.file)}, a prompt of {file.tokens.prompt_tokens} is read at "
+        f"{rate(file.tokens.prompt)}, and text is generated at {rate(file.tokens.generating)}."
+        for file in result.files
+        if file.tokens
     ]
 
 

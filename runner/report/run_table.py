@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import cattrs
 from rich import filesize
 
 from runner.console import print_message
@@ -13,7 +14,7 @@ from runner.console.text import escape_line
 from runner.report import figures
 from runner.report.figures import format_ratio, format_score
 from runner.report.module_summary import summarize_modules
-from runner.runs.result import FailedExport, FileFigures, Result
+from runner.runs.result import FailedExport, FileFigures, Result, TokenSpeed
 
 
 def show_result(result: Result, directory: Path) -> None:
@@ -30,6 +31,9 @@ def show_result(result: Result, directory: Path) -> None:
         if isinstance(entry, FailedExport):
             rows.append([exporter, "export failed"])
     print_table(headings, rows, text_columns=2)
+    if result.baseline.tokens:
+        by_file = {file.file: file.tokens for file in result.files if file.tokens}
+        _show_tokens(result.baseline.tokens, by_file)
 
     lines = [*_how_it_was_measured(result), *summarize_modules(result)]
     if result.search:
@@ -40,6 +44,23 @@ def show_result(result: Result, directory: Path) -> None:
     lines += [f"  {directory / file.file}" for file in result.unmeasured_files]
     lines.append(f"  {directory / 'result.json'}")
     print_message("\n".join(lines))
+
+
+def _show_tokens(of_float: TokenSpeed, by_file: dict[str, TokenSpeed]) -> None:
+    headings: list[Cell] = ["Tokens a second", f"Prompt of {of_float.prompt_tokens}", "Speed"]
+    headings += ["Generating", "Speed"]
+    float_row: list[Cell] = ["float model"]
+    for rate in (of_float.prompt, of_float.generating):
+        float_row += [(f"{rate.per_second:,.1f}", f"in {rate.backend}"), ""]
+    rows = [float_row]
+    for file, speed in by_file.items():
+        row: list[Cell] = [file]
+        for rate in (speed.prompt, speed.generating):
+            mark = figures.UNSTEADY_MARK if rate.unsteady else ""
+            interval = figures.format_interval(rate.speedup_interval)
+            row += [f"{rate.per_second:,.1f}", (mark + format_ratio(rate.speedup), interval)]
+        rows.append(row)
+    print_table(headings, rows)
 
 
 def _float_row(result: Result) -> list[Cell]:
@@ -97,6 +118,9 @@ def _how_it_was_measured(result: Result) -> list[str]:
         timing.append("Speed has its 95% interval.")
 
     marks = "".join(figures.timing_marks(result, file) for file in result.files)
+    speeds = [file.tokens for file in result.files if file.tokens]
+    if any(speed.prompt.unsteady or speed.generating.unsteady for speed in speeds):
+        marks += figures.UNSTEADY_MARK
     lines = [" ".join(scoring), " ".join(timing), *figures.legend(marks)]
     return [line for line in lines if line]
 
@@ -164,6 +188,9 @@ def show_benchmark(report: dict[str, Any]) -> None:
     for backend, times in report["backends"].items():
         rows.append(_benchmark_row(backend, times))
     print_table(headings, rows)
+    if report.get("float_tokens"):
+        by_backend = cattrs.structure(report["tokens"], dict[str, TokenSpeed])
+        _show_tokens(cattrs.structure(report["float_tokens"], TokenSpeed), by_backend)
 
     shapes = report.get("input_shapes", [])
     timed = figures.describe_timing(report["batch_size"], report["threads"], shapes)

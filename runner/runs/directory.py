@@ -129,6 +129,7 @@ class RunDirectory:
         self.config = path / "config.yaml"
         self.checkpoints = path / "checkpoints"
         self.finetune = path / "finetune"
+        self.blocks = path / ".blocks"
         self.metrics = path / "metrics.csv"
         self.packed = path / "model.safetensors"
         self.model_info = path / "model_info.json"
@@ -231,7 +232,7 @@ class RunDirectory:
         refusal = f"{self.path} is in use by another process. Wait for it, or set another name."
         holder = f"the process that uses {self.path}"
         with locks.held(self.path / ".lock", holder, refusal=None if wait else refusal):
-            for folder in (self.path, self.checkpoints, self.finetune):
+            for folder in (self.path, self.checkpoints, self.finetune, self.blocks):
                 for leftover in folder.glob(f".*{PARTIAL}"):
                     remove(leftover)
             for leftover in self.path.glob(".ranks*"):
@@ -296,7 +297,7 @@ class RunDirectory:
 
     def products(self) -> list[Path]:
         """List all that was made from the trained float model. The result comes first."""
-        answers = ("eval.json", "benchmark.json", "predictions.csv")
+        answers = ("eval.json", "benchmark.json", "predictions.csv", "generated.csv")
         readme = [self.readme] if self.has_own_readme() else []
         return [*self._made_by_stages(), *readme, *(self.path / name for name in answers)]
 
@@ -304,13 +305,13 @@ class RunDirectory:
         state = self.state(strict=False)
         exported = [self.path / name for name in state.exported] if state else []
         models = [*self.path.glob("model.*"), *exported]
-        return [self.result, *models, *self._kept_for_loading(), self.finetune, self.search]
+        return [self.result, *models, *self._made_by_optimize()[1:]]
 
     def _kept_for_loading(self) -> list[Path]:
         return [self.model_info, self.model_files, self.data_files]
 
     def _made_by_optimize(self) -> list[Path]:
-        return [self.packed, *self._kept_for_loading(), self.finetune, self.search]
+        return [self.packed, *self._kept_for_loading(), self.finetune, self.blocks, self.search]
 
     def reserve_for_export(self, name: str) -> None:
         """Count a file or folder among the products. One that is not the run's is archived."""

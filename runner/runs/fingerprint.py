@@ -18,7 +18,7 @@ MEASURING = ("runtime", "benchmark", *_EXPORTING)
 _AFTER_TRAINING = ("optimization", "calibration", *MEASURING)
 _NEUTRAL = (
     *("task", "name", "output_root", "run", "fresh"),
-    *("logger", "observers", "checkpoint", "predict"),
+    *("logger", "observers", "checkpoint", "predict", "generate"),
     *("resume.load_epoch", "resume.start_epoch", "resume.start_batch", "data.num_workers"),
     *("trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.log_every_n_steps"),
     *("trainer.logger", "trainer.profiler", "trainer.default_root_dir"),
@@ -137,15 +137,20 @@ def of_training(whole: Identity) -> Identity:
 
 def of_packing(whole: Identity) -> Identity:
     """Return the part that decides the packed file."""
-    if _times_exporter(whole):
+    if _searches_for_exporter(whole):
         return without(whole, ("exporters",))
     return without(whole, _EXPORTING)
 
 
-def _times_exporter(whole: Identity) -> bool:
-    """Whether the recipe is searched for by the speed of the first exporter's file."""
-    aims_at_speed = any(key.startswith("optimization.candidates.speed.") for key in whole)
-    return aims_at_speed or whole.get("optimization.minimize") == "latency"
+def _searches_for_exporter(whole: Identity) -> bool:
+    """Whether the recipe is searched for by the speed or the types of the first exporter's file."""
+
+    def has(parent: str) -> bool:
+        return any(key.startswith(f"{parent}.") for key in whole)
+
+    if has("optimization.candidates") and has("exporter.candidates"):
+        return True
+    return has("optimization.candidates.speed") or whole.get("optimization.minimize") == "latency"
 
 
 def of_recorded_training(whole: Identity) -> Identity:

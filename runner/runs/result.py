@@ -43,6 +43,26 @@ class Invocation:
 
 
 @frozen(kw_only=True)
+class TokenRate:
+    """Tokens a second on `backend`. The other fields are as in `FileFigures`."""
+
+    backend: str
+    per_second: float = field(validator=_plausible)
+    speedup: float = field(validator=_plausible)
+    speedup_interval: tuple[float, float]
+    unsteady: bool
+
+
+@frozen(kw_only=True)
+class TokenSpeed:
+    """How fast a model that writes text reads `prompt_tokens` of them, and then generates."""
+
+    prompt_tokens: int
+    prompt: TokenRate
+    generating: TokenRate
+
+
+@frozen(kw_only=True)
 class ModelFigures:
     """The float model, or the compressed model on its fastest checked backend.
 
@@ -55,6 +75,7 @@ class ModelFigures:
     latency_ms: float = field(validator=_plausible)
     backend: str | None = None
     agreement: float | None = None
+    tokens: TokenSpeed | None = None
 
 
 @frozen(kw_only=True)
@@ -72,6 +93,7 @@ class FileFigures:
         speedup: over the fastest float runtime, from paired timings.
         speedup_interval: the 95% interval of `speedup`.
         unsteady: the timings stayed unsteady when they were taken again.
+        tokens: for a model that writes text, its tokens a second.
         rejected: why this file's answers can't stand for the packed model's, if so.
         unfused: why each of these compressed modules computes in float.
         details: what the exporter says of how the file stores and computes.
@@ -88,6 +110,7 @@ class FileFigures:
     speedup: float = field(validator=_plausible)
     speedup_interval: tuple[float, float] | None = None
     unsteady: bool = False
+    tokens: TokenSpeed | None = None
     rejected: str | None = None
     unfused: dict[str, str] = field(factory=dict)
     details: list[str] = field(factory=list)
@@ -243,16 +266,19 @@ def file_to_ship(files: list[FileFigures], float_bytes: int) -> str | None:
     """Choose the fastest file that gives the packed model's answers, and beats the float model.
 
     `files` begins with the packed file. It needs this package to run, so it has to be clearly
-    faster than an exported file to be chosen.
+    faster than an exported file to be chosen. For a model that writes text, generating counts.
     """
 
+    def speedup(file: FileFigures) -> float:
+        return file.tokens.generating.speedup if file.tokens else file.speedup
+
     def is_a_gain(file: FileFigures) -> bool:
-        return file.bytes < 0.95 * float_bytes or file.speedup > 1.1
+        return file.bytes < 0.95 * float_bytes or speedup(file) > 1.1
 
     def credited_speedup(file: FileFigures) -> float:
         if file is files[0]:
-            return file.speedup / 1.1
-        return file.speedup
+            return speedup(file) / 1.1
+        return speedup(file)
 
     candidates = [file for file in files if file.rejected is None and is_a_gain(file)]
     if not candidates:

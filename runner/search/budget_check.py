@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 from rich import filesize
 
-from runner.runs.result import BudgetCheck, FileFigures, Note, Result
+from runner.runs.result import BudgetCheck, FileFigures, Note, Result, UnmeasuredFile
 from runner.search import record
 from runner.search.budget import Budget
 
@@ -25,7 +25,13 @@ def with_budget_check(result: Result, drop: float, folder: Path) -> Result:
     budget = Budget(**content["budget"])
     timed = _timed_file(result, content)
     speedup = timed.speedup if timed else None
-    breaches = budget.breaches(drop, result.optimized.bytes, result.metric, speedup)
+    sized_name = content.get("sized_file", result.packed.file)
+    files: list[FileFigures | UnmeasuredFile] = [*result.files, *result.unmeasured_files]
+    sized = next((file for file in files if file.file == sized_name), None)
+    size = sized.bytes if sized else result.packed.bytes
+    breaches = budget.breaches(drop, size, result.metric, speedup)
+    if sized is None:
+        breaches.append(f"{content['sized_file']} was not written")
     if "timing" in content and timed is None and budget.min_speedup is None:
         breaches.append(f"{content['timing']['file']} does not count")
     met = not breaches
@@ -40,7 +46,9 @@ def with_budget_check(result: Result, drop: float, folder: Path) -> Result:
     noise = ""
     if content["noise"] is not None:
         noise = f" (standard error {content['noise']:.2g})"
-    outcome = f"in {filesize.decimal(result.optimized.bytes)}"
+    outcome = f"in {filesize.decimal(size)}"
+    if sized is not None and sized is not result.packed:
+        outcome += f" of {sized.file}"
     if timed:
         outcome = f"and {timed.file} is {timed.speedup:.2f} times as fast"
     summary = [

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import attrs
 
@@ -10,6 +10,7 @@ from runner.compression.methods import Slimmer
 from runner.compression.recipe.config import ModuleOptimizationConfig, OptimizationConfig, Rule
 from runner.compression.recipe.widths import slimmer_of
 from runner.errors import UserError, refuse, suggest
+from runner.exporting.contract import Exporter
 from runner.parsing.schema import Positive, Range, structure
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,19 @@ class SearchConfig:
         """That candidate's method."""
         named = slimmer_of(self.slimming)
         return named[1] if named else None
+
+    def sizing_exporter(self, exporters: Mapping[str, Exporter]) -> Exporter | None:
+        """Return the first exporter, if it has candidates and the search is for size."""
+        first = next(iter(exporters.values()), None)
+        if first is None or not first.candidates or self.is_fast or self.minimize != "size":
+            return None
+        return first
+
+    def for_format(self, exporter: Exporter | None) -> Self:
+        """Take the exporter's candidates in place of ours."""
+        if exporter is None:
+            return self
+        return attrs.evolve(self, candidates={"size": list(exporter.candidates)})
 
     def checked_candidates(self) -> list[ModuleOptimizationConfig]:
         """Read the candidates for the goal, without empty ones."""

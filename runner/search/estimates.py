@@ -29,7 +29,7 @@ def codec_of(rule: ModuleOptimizationConfig) -> Codec | None:
     return next((method for method in rule.methods.values() if isinstance(method, Codec)), None)
 
 
-def _pruner_of(rule: ModuleOptimizationConfig) -> Pruner | None:
+def pruner_of(rule: ModuleOptimizationConfig) -> Pruner | None:
     return next((method for method in rule.methods.values() if isinstance(method, Pruner)), None)
 
 
@@ -85,7 +85,7 @@ class CalibratedWeight:
         """Fit `rule` to these rows of the weight, and pack them."""
         layer = self.layer
         shape = (len(matrix), layer.columns // layer.kernel_size, *layer.kernel_shape)
-        pruner = _pruner_of(rule)
+        pruner = pruner_of(rule)
         sparsity = pruner.sparsity if pruner else 0.0
         stack = Stack(Layer(layer.kind, shape), pruner, codec_of(rule)).to(matrix.device)
         # Fitting adjusts the weight in place.

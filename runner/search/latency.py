@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from runner.compression.attached.weights import compressed_weights
-from runner.compression.lifecycle import attach, calibrate, finalize
+from runner.compression.fitting import calibrate
+from runner.compression.lifecycle import attach, finalize
 from runner.compression.recipe.config import OptimizationConfig
 from runner.compression.recipe.plan import make_plan
 from runner.compression.runtime import timing

@@ -8,7 +8,8 @@ import attrs
 import torch
 from torch import nn
 
-from runner.compression.lifecycle import attach, calibrate
+from runner.compression.fitting import calibrate
+from runner.compression.lifecycle import attach
 from runner.compression.recipe.config import OptimizationConfig
 from runner.compression.recipe.plan import make_plan
 from runner.config.settings import ENDLESS, Node, Settings

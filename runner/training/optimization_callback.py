@@ -15,7 +15,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 
 from runner.compression.attached.edits import Snapshot
-from runner.compression.lifecycle import attach, calibrate, compress, detach, finalize, set_step
+from runner.compression.fitting import calibrate
+from runner.compression.lifecycle import attach, compress, detach, finalize, set_step
 from runner.compression.recipe.config import OptimizationConfig
 from runner.compression.recipe.plan import Plan, float_in_first_release, make_plan
 from runner.compression.recipe.widths import has_slimmer

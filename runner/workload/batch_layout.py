@@ -1,7 +1,7 @@
 """Split a batch into the model's inputs and its targets."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from runner.compression.tensor.calls import CPU, Inputs
 from runner.errors import UserError, suggest
-from runner.workload.model_task import model_task
+from runner.workload.generation import Generation
+from runner.workload.model_task import ModelTask, model_task
 
 if TYPE_CHECKING:
     from runner.workload.lightning.forward_discovery import ForwardRoute
@@ -22,22 +23,25 @@ class BatchLayout:
 
     Attributes:
         route: for a LightningModule, how to call it as its own step does; else None.
+        task: what the model has declared of itself, if anything.
     """
 
     def __init__(self, target_key: str | None) -> None:
         self._target_key = target_key
         self._forward_parameters: Mapping[str, inspect.Parameter] = {}
-        self._complete_inputs: Callable[[Inputs], Inputs] | None = None
+        self.task: ModelTask | None = None
         self.route: ForwardRoute | None = None
         self._probe: Any
 
     def learn_forward(self, model: nn.Module) -> None:
         """Note the arguments of `forward`, to match them with the keys of a dict batch."""
         self._forward_parameters = inspect.signature(model.forward).parameters
-        task = model_task(model)
-        # The first model's function stays, with all that it has remembered.
-        if task is not None and self._complete_inputs is None:
-            self._complete_inputs = task.complete_inputs
+        # The first model's functions stay, with all that they have remembered.
+        self.task = self.task or model_task(model)
+
+    @property
+    def generation(self) -> Generation | None:
+        return self.task.generation if self.task else None
 
     def learn_route(self, probe: nn.Module, batch: Any) -> None:
         """Watch a LightningModule's step. That may leave traces in `probe`, so set it aside."""
@@ -82,8 +86,8 @@ class BatchLayout:
     def split(self, batch: Any) -> tuple[Inputs, Any]:
         """Return the inputs as the batch holds them, and the targets; None if it has none."""
         inputs, targets = self._split_as_given(batch)
-        if self._complete_inputs is not None:
-            inputs = self._complete_inputs(inputs)
+        if self.task is not None and self.task.complete_inputs is not None:
+            inputs = self.task.complete_inputs(inputs)
         return inputs, targets
 
     def _split_as_given(self, batch: Any) -> tuple[Inputs, Any]:

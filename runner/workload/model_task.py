@@ -8,6 +8,7 @@ import attrs
 from torch import nn
 
 from runner.compression.tensor.calls import Inputs
+from runner.workload.generation import Generation
 
 
 @attrs.frozen(kw_only=True)
@@ -21,12 +22,16 @@ class ModelTask:
             tokens. It must give the same for the same inputs, whatever is done to the model.
         answers: gives the columns of `task=predict` for a model and one batch's inputs, with a
             value for each sample, in place of the objective's.
+        generation: how it writes text token by token, if it does.
+        transcribes: `answers` has a column "text", which is what a clip of speech says.
     """
 
     kind: str
     labels: tuple[str, ...] | None = None
     complete_inputs: Callable[[Inputs], Inputs] | None = None
     answers: Callable[[nn.Module, Inputs], dict[str, list[Any]]] | None = None
+    generation: Generation | None = None
+    transcribes: bool = False
 
 
 _tasks: WeakKeyDictionary[nn.Module, ModelTask] = WeakKeyDictionary()

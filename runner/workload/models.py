@@ -21,6 +21,7 @@ from runner.runs.checkpoints import files
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.workload.batch_layout import BatchLayout
 from runner.workload.origin import WeightsOrigin, set_weights_origin
+from runner.workload.placement import Placement, placing
 from runner.workload.run_data import RunData
 from runner.workload.weights import load_weights
 
@@ -60,6 +61,7 @@ class ModelFactory:
     _settings: Settings
     _data: RunData
     _layout: BatchLayout
+    placement: Placement | None = None
 
     def new_model(self, overrides: Node | None = None) -> nn.Module:
         """Build a newly initialised model, the same for the same seed. This reseeds torch.
@@ -130,7 +132,7 @@ class ModelFactory:
         # On a GPU, transformers would download code and run it in place of the model's layers.
         os.environ.setdefault("USE_HUB_KERNELS", "NO")
         seed_everything(seed_from(self._settings.seed, "model", overrides))
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), placing(self.placement):
             # Our checkpoints leave such arguments out, and Lightning would repeat it at each build.
             warnings.filterwarnings("ignore", ".*is already saved during checkpointing")
             model = instantiate(node, "model", **sizes)

@@ -25,6 +25,7 @@ _KIND_OF_DATA = {
     "segmentation": "segmentation",
     "language_model": "generation",
     "unlabelled": "outputs",
+    "transcripts": "outputs",
 }
 
 
@@ -84,7 +85,7 @@ class TaskFinder:
         objective = self.objective
         if self._layout.route is not None:
             return True
-        if self._data.info.kind == "unlabelled":
+        if self._data.info.kind in ("unlabelled", "transcripts"):
             return False
         if self._settings.loss is not None:
             return True
@@ -93,6 +94,12 @@ class TaskFinder:
         if labels_whole_samples and self._data.info.kind == "classification" and self._is_dense:
             return False
         return objective.metric is not None
+
+    @property
+    def is_scored_by_transcripts(self) -> bool:
+        info = self._data.info_if_known
+        has_transcripts = info is not None and info.kind == "transcripts"
+        return has_transcripts and self._settings.score != AGREEMENT
 
     @property
     def is_scored_by_agreement(self) -> bool:
@@ -141,7 +148,8 @@ class TaskFinder:
     def _find_axis(self, outputs: Tensor) -> int:
         """A data source knows the number of classes. A data module's targets show their axis."""
         info = self._data.info_if_known
-        if outputs.ndim < 3 or info is None or info.kind in ("regression", "unlabelled"):
+        has_classes = info is not None and info.num_outputs and info.kind != "regression"
+        if outputs.ndim < 3 or info is None or not has_classes:
             return class_axis(outputs)
         if self._data.source is None:
             targets = tensors(self._layout.split(self._data.first_batch)[1])[0]

@@ -10,7 +10,7 @@ from torch import nn
 
 import runner
 from runner import registry
-from runner.compression import lifecycle
+from runner.compression import fitting
 from runner.compression.attached.weights import compressed_weights, release, restore
 from runner.compression.format.file import describe
 from runner.compression.lifecycle import detach, finalize, set_step
@@ -231,7 +231,7 @@ def test_later_layer_groups_see_what_earlier_ones_changed(monkeypatch):
     first = runner.compress(mlp(), {"module_name_configs": {"fc": GPTQ["global_config"]}}, batches)
     hidden = [first.relu(first.fc(x)).detach() for x in batches]
     expected = runner.compress(mlp().head, GPTQ, hidden).weight
-    monkeypatch.setattr(lifecycle, "_LAYER_GROUP_BYTES", 1)
+    monkeypatch.setattr(fitting, "_LAYER_GROUP_BYTES", 1)
     assert torch.equal(runner.compress(mlp(), GPTQ, batches).head.weight, expected)
     assert not torch.equal(at_once.head.weight, expected)
 

@@ -15,7 +15,7 @@ template: |
   runner --config-dir my_conf model=mine data=npz data.path=d.npz weights=w.pt trainer.max_epochs=0
 
   == Tasks ==
-  task=train (the default), plan, eval, predict, export, benchmark, report
+  task=train (the default), plan, eval, predict, generate, export, benchmark, report
 
   == Config groups ==
   $APP_CONFIG_GROUPS

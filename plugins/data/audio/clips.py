@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from runner.plugin_api import UserError, refuse, require, track
+from runner.plugin_api import IGNORED, UserError, read_text, refuse, require, track
 
 from ...models.hub import from_pretrained
 from ..folders import FileType
@@ -26,7 +27,8 @@ _MAX_VALUES = 2**28  # of all channels
 _SHORTEST_SECONDS = 0.05  # speech models look at windows of 25 ms
 _LISTED_PROBLEMS = 10
 _EXTENSIONS = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au")
-CLIPS = FileType("sound clips", frozenset(_EXTENSIONS), "yes/1.wav")
+TRANSCRIPT = ".txt"
+CLIPS = FileType("sound clips", frozenset(_EXTENSIONS), "yes/1.wav", frozenset({TRANSCRIPT}))
 # libsndfile reads what is left of a file that was cut off, and only notes so in its log.
 _SHORT_DATA = re.compile(r"(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)")
 _UNKNOWN_SIZE = 0x7FFF0000  # programs that write to a pipe declare this many bytes or more
@@ -37,12 +39,13 @@ class Clips(Dataset[Any]):
     """Files that are decoded when asked for.
 
     Attributes:
+        labels: each clip's class, or what is said in it.
         pretrained: whose feature extractor makes the inputs. Without one they are the waveforms,
             [batch, samples], with silence after the shorter ones.
     """
 
     files: Sequence[str]
-    labels: Sequence[int]
+    labels: Sequence[int] | Sequence[str]
     sample_rate: int
     pretrained: str | None
 
@@ -59,7 +62,7 @@ class Clips(Dataset[Any]):
         """Return a whole batch of inputs and targets."""
         rows = indices.tolist()
         waves = [_resampled(*decode(self.files[row]), self.sample_rate) for row in rows]
-        targets = torch.tensor([self.labels[row] for row in rows])
+        targets = _as_targets([self.labels[row] for row in rows])
         if not self.pretrained:
             return pad_sequence([torch.from_numpy(wave) for wave in waves], True), targets
 
@@ -74,6 +77,27 @@ class Clips(Dataset[Any]):
     @cached_property
     def _extractor(self) -> Any:
         return load_extractor(str(self.pretrained))
+
+
+def _as_targets(labels: list[Any]) -> Tensor:
+    if not isinstance(labels[0], str):
+        return torch.tensor(labels)
+    texts = [torch.tensor(list(text.encode()), dtype=torch.int64) for text in labels]
+    return pad_sequence(texts, True, IGNORED)
+
+
+def read_transcripts(files: list[str]) -> dict[str, str] | None:
+    """Read `1.txt` beside `1.wav`, by clip. Return None if no clip has such a file."""
+    paths = {file: Path(file).with_suffix(TRANSCRIPT) for file in files}
+    missing = [path for path in paths.values() if not path.is_file()]
+    if len(missing) == len(files):
+        return None
+    if missing:
+        raise UserError(
+            f"{missing[0]}: is missing. {len(missing)} of {len(files)} clips have no transcript. "
+            "Give each clip one, or none."
+        )
+    return {file: read_text(path) for file, path in paths.items()}
 
 
 def load_extractor(pretrained: str) -> Any:

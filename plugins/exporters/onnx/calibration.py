@@ -1,6 +1,8 @@
 """Measure real activations for the integer layers, in memory that does not grow with the data."""
 
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +13,7 @@ from runner.plugin_api import Inputs, track
 
 from .activations import Grid
 from .axes import BATCH
+from .files import is_too_large, save
 from .graph import Array, serialize
 from .lowering import StaticLayer
 from .runtime import input_arrays, load
@@ -125,7 +128,12 @@ def _load_with_outputs(model: ir.Model, values: Iterable[ir.Value]) -> ort.Infer
     for value in added:
         value.dtype = ir.DataType.FLOAT
     outputs.extend(added)
-    session = load(serialize(model), threads=1)
+    if is_too_large(model):
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            save(model, Path(folder, "observed.onnx"))
+            session = load(Path(folder, "observed.onnx"), threads=1)
+    else:
+        session = load(serialize(model), threads=1)
     for _ in added:
         outputs.pop()
     return session

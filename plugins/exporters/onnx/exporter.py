@@ -1,5 +1,7 @@
 """Export a model step by step: trace, rewrite, write, check."""
 
+import logging
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
@@ -7,34 +9,35 @@ from pathlib import Path
 
 import attrs
 import onnx_ir as ir
-import onnxruntime as ort
-from torch import Tensor, nn
+from torch import nn
 
 from runner.plugin_api import (
     Exporter,
     ExportReport,
     Inputs,
+    OpenDecoder,
     PreparedModel,
     Session,
     Signature,
-    UserError,
     WrongOutputsError,
-    atomic_path,
+    atomic_files,
     input_names,
+    model_task,
     prepare_export,
 )
 
-from . import runtime
+from . import files, runtime
 from .axes import AxisSizes, fixed_axes, fixed_axes_notes, takes
-from .graph import finalize, serialize
+from .cache import DECODER, PAST, PRESENT, CacheLayout, cache_names
+from .graph import finalize
 from .layers import ExportedWeight, GraphLayer
 from .projections import replace_projections
 from .report import build_report
 from .rewrite import rewrite
+from .session import OnnxSession, check_cache
 from .trace import bind_weights, trace, trace_key
 
-# A protocol buffer holds 2 GiB, and the calibration graph holds the weights as float32.
-_MAX_PARAMETERS = 500_000_000
+log = logging.getLogger(__name__)
 Rewrite = Callable[
     [ir.Model, Sequence[ExportedWeight], Iterable[Inputs]], tuple[list[GraphLayer], list[str]]
 ]
@@ -58,17 +61,10 @@ class OnnxGraph:
     layers: list[GraphLayer]
     notes: list[str]
     fixed: AxisSizes
+    cache: CacheLayout | None = None
 
     def takes(self, batch: Inputs) -> bool:
         return takes(batch, self.fixed)
-
-
-@attrs.frozen
-class _Session:
-    loaded: ort.InferenceSession
-
-    def __call__(self, inputs: Inputs) -> list[Tensor]:
-        return runtime.run(self.loaded, inputs)
 
 
 class OnnxExporter(Exporter):
@@ -90,8 +86,27 @@ class OnnxExporter(Exporter):
         path: Path,
         signature: Signature | None = None,
     ) -> ExportReport:
-        _check_size(model)
         prepared = prepare_export(model, example, signature)
+        task = model_task(model)
+        notes = []
+        if task and task.generation and task.generation.exports_cache:
+            try:
+                cache = CacheLayout.of(prepared.model, prepared.example)
+                return _write(self.build(prepared, calibration, cache=cache), prepared, path)
+            except (MemoryError, OSError):
+                raise
+            except Exception as error:
+                log.debug("The export with a cache failed", exc_info=True)
+                cause = textwrap.shorten(str(error), 240).rstrip(".")
+                notes.append(
+                    f"It has no cache of keys and values, so it generates slowly: {cause}."
+                )
+        report = self._export_without_cache(prepared, calibration, path)
+        return attrs.evolve(report, notes=[*notes, *report.notes])
+
+    def _export_without_cache(
+        self, prepared: PreparedModel, calibration: Iterable[Inputs], path: Path
+    ) -> ExportReport:
         graph = self.build(prepared, calibration)
         try:
             return _write(graph, prepared, path)
@@ -103,14 +118,17 @@ class OnnxExporter(Exporter):
         return _write(graph, prepared, path)
 
     def build(
-        self, prepared: PreparedModel, calibration: Iterable[Inputs], rewrite: Rewrite = rewrite
+        self,
+        prepared: PreparedModel,
+        calibration: Iterable[Inputs],
+        rewrite: Rewrite = rewrite,
+        cache: CacheLayout | None = None,
     ) -> OnnxGraph:
         """Trace the float model, and have `rewrite` put the compression into the graph."""
         model = prepared.model
         signature = prepared.signature
-        _check_size(model)
         replace_projections(model)
-        onnx_model, initializers = self._float_graph(model, prepared.example, signature)
+        onnx_model, initializers = self._float_graph(model, prepared.example, signature, cache)
         fixed = fixed_axes(onnx_model.graph, signature)
 
         weights = []
@@ -124,50 +142,60 @@ class OnnxExporter(Exporter):
             )
             weights.append(exported)
         layers, notes = rewrite(onnx_model, weights, chain([prepared.example], calibration))
-        finalize(onnx_model, prepared.output_names)
+        presents = cache_names(PRESENT, len(cache.sizes)) if cache else []
+        finalize(onnx_model, [*prepared.output_names, *presents])
         notes += fixed_axes_notes(onnx_model.graph, fixed, signature.checks)
-        return OnnxGraph(model=onnx_model, weights=weights, layers=layers, notes=notes, fixed=fixed)
+        return OnnxGraph(
+            model=onnx_model, weights=weights, layers=layers, notes=notes, fixed=fixed, cache=cache
+        )
 
     def open(self, path: Path, threads: int) -> Session:
-        return _Session(runtime.load(path, threads))
+        return OnnxSession(runtime.load(path, threads), path, threads)
+
+    def decoder(self, session: Session) -> OpenDecoder | None:
+        if isinstance(session, OnnxSession) and session.has_cache:
+            return session.open_decoder
+        return None
 
     def bind(self, session: Session, inputs: Inputs) -> Callable[[], object]:
-        if not isinstance(session, _Session):  # A subclass opens its files in another way.
+        if not isinstance(session, OnnxSession):  # A subclass opens its files in another way.
             return super().bind(session, inputs)
-        return partial(session.loaded.run, None, runtime.input_arrays(session.loaded, inputs))
+        arrays = runtime.input_arrays(session.loaded, inputs)
+        return partial(session.loaded.run, session.answers, arrays)
 
     def snippet(self, file: str) -> str:
         return _SNIPPET.format(file=file)
 
     def _float_graph(
-        self, model: nn.Module, example: Inputs, signature: Signature
+        self, model: nn.Module, example: Inputs, signature: Signature, cache: CacheLayout | None
     ) -> tuple[ir.Model, dict[int, ir.Value]]:
         """Trace the model, unless the last trace fits it, and return what `bind_weights` does."""
-        key = trace_key(model, example, signature)
+        key = (trace_key(model, example, signature), cache)
         if key != self._trace_key:
-            self._trace = trace(model, example, signature)
+            self._trace = trace(model, example, signature, cache)
             self._trace_key = key
         onnx_model, initializers = bind_weights(self._trace, model)
-        for value, name in zip(onnx_model.graph.inputs, input_names(model, example), strict=True):
+        for value, name in zip(
+            onnx_model.graph.inputs, input_names(model, example), strict=not cache
+        ):
             value.name = name
         return onnx_model, initializers
 
 
 def _write(graph: OnnxGraph, prepared: PreparedModel, path: Path) -> ExportReport:
-    """Write the file. It takes its name only if it agrees with the model."""
-    with atomic_path(path) as draft:
-        draft.write_bytes(serialize(graph.model))
-        session, operators = runtime.load_and_list_operators(draft)
+    """Write the file and its parts. They take their names only if they agree with the model."""
+    names = [str(value.name) for value in graph.model.graph.inputs]
+    has_encoder = graph.cache is not None and any(name.startswith(DECODER) for name in names)
+    with atomic_files(path.parent, last=path.name) as staging:
+        draft = staging / path.name
+        files.save(graph.model, draft, shares_weights=has_encoder)
+        if has_encoder:
+            files.save_parts(draft, {name for name in names if name.startswith((DECODER, PAST))})
+        loaded, operators = runtime.load_and_list_operators(draft)
+        session = OnnxSession(loaded, draft, threads=1)
         runtime_rounds = any("MatMulNBits" in names for names in operators.values())
         runtime_rounds |= any(layer.rounds_input for layer in graph.layers)
-        error = prepared.check(_Session(session), runtime_rounds=runtime_rounds, takes=graph.takes)
+        error = prepared.check(session, runtime_rounds=runtime_rounds, takes=graph.takes)
+        if graph.cache is not None:
+            check_cache(session, graph.cache, prepared.example)
     return build_report(graph.weights, graph.layers, operators, graph.notes, error)
-
-
-def _check_size(model: nn.Module) -> None:
-    count = sum(parameter.numel() for parameter in model.parameters())
-    if count > _MAX_PARAMETERS:
-        raise UserError(
-            f"The model has {count:,} parameters, and one ONNX file is limited to "
-            f"{_MAX_PARAMETERS:,}. Deploy the packed file instead."
-        )

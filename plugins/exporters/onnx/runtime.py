@@ -6,7 +6,6 @@ from pathlib import Path
 
 import onnx
 import onnxruntime as ort
-import torch
 from torch import Tensor
 
 from runner.plugin_api import Inputs, tensors
@@ -66,8 +65,3 @@ def input_arrays(session: ort.InferenceSession, inputs: Inputs) -> dict[str, Arr
             inputs = list(inputs.values())
     arrays = [as_float32(x).numpy(force=True) for x in tensors(inputs)]
     return dict(zip(names, arrays, strict=True))
-
-
-def run(session: ort.InferenceSession, inputs: Inputs) -> list[Tensor]:
-    outputs = session.run(None, input_arrays(session, inputs))
-    return [torch.from_numpy(array) for array in outputs]

@@ -35,6 +35,10 @@ class StoredWeight:
     def __init__(self, build: Builder, name: str, packed: PackedWeight, *, shared: bool) -> None:
         self.build = build
         self.name = name
+        # Integers from a table, with scales for groups, compute as such but keep their short codes.
+        self._coded = packed
+        if packed.table is not None and packed.group_size and packed.mask is None:
+            packed = packed.as_integers() or packed
         self.packed = packed
         self.shared = shared
         self.rows = row_count(packed.shape, packed.axis)
@@ -146,6 +150,8 @@ class StoredWeight:
         That is what other runtimes expect too.
         """
         bits = self.packed.bits
+        if self._coded is not self.packed:
+            return None
         if not self.is_affine or self.shared or self.sparse or bits not in (4, 8):
             return None
         array = self.unscaled.astype(np.int16) + offset.astype(np.int16)
@@ -162,11 +168,20 @@ class StoredWeight:
         """`unscaled` in the graph: uint8 if `is_affine`, else float32."""
         if self.sparse:
             return self._store_sparse()
+        if self._coded is not self.packed:
+            return self._look_up_integers()
         if self.is_affine:
             return self._store_codes(self.unscaled)
         if self.packed.codes is None or self.mask is not None:
             return self._store_floats(self.unscaled, "values")
         return self._look_up_in_table(self._store_codes(self._codes()))
+
+    def _look_up_integers(self) -> ir.Value:
+        coded = self._coded
+        assert coded.codes is not None and coded.table is not None
+        codes = store_bits(self.build, coded.codes.cpu().numpy(), coded.bits, self.name)
+        entries = coded.table[0].cpu().numpy().astype(np.int16) + self.zero_point.item()
+        return self.build.op("Gather", entries.astype(np.uint8), self.build.cast(codes, np.int32))
 
     def _store_sparse(self) -> ir.Value:
         """Store the mask and the kept weights, and put each kept weight back in its place."""

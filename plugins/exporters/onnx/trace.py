@@ -20,6 +20,7 @@ from runner.plugin_api import (
 
 from .attention import simplify_attention
 from .axes import dynamic_shapes, fix_narrowed_axes, name_axes
+from .cache import CacheLayout
 from .failures import explain_failure
 from .graph import serialize
 
@@ -35,12 +36,15 @@ _PLAIN_TYPES = (bool, int, float, str, tuple)
 class _FlatModel(nn.Module):
     """Takes and returns lists of tensors, whatever containers the model uses."""
 
-    def __init__(self, model: nn.Module, example: Inputs) -> None:
+    def __init__(self, model: nn.Module, example: Inputs, cache: CacheLayout | None) -> None:
         super().__init__()
         self.model = model
+        self.cached_call = cache and partial(cache.call, model, example)
         self.arguments_from = partial(replace_tensors, call_arguments(example))
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        if self.cached_call:
+            return self.cached_call(inputs)
         args, kwargs = self.arguments_from(inputs)
         return tensors(self.model(*args, **kwargs))
 
@@ -69,15 +73,20 @@ def trace_key(model: nn.Module, example: Inputs, signature: Signature) -> object
     return modules, weights, structure, constants, inputs, signature.required, signature.optional
 
 
-def trace(model: nn.Module, example: Inputs, signature: Signature) -> bytes:
+def trace(
+    model: nn.Module, example: Inputs, signature: Signature, cache: CacheLayout | None = None
+) -> bytes:
     """Export to a serialized model, whose parameters and buffers are inputs after the real ones."""
     inputs = list(map(_tracing_input, tensors(example), signature.batch))
+    if cache is not None:
+        inputs = cache.traced_inputs(inputs)
+        signature = cache.traced_signature(signature)
     with silence_libraries():
         from onnxscript.optimizer import optimize
 
         try:
             program = torch.onnx.export(
-                _FlatModel(model, example).eval(),
+                _FlatModel(model, example, cache).eval(),
                 (inputs,),
                 dynamic_shapes=(dynamic_shapes(signature),),
                 opset_version=OPSET,
@@ -99,6 +108,8 @@ def trace(model: nn.Module, example: Inputs, signature: Signature) -> bytes:
     assert program.exported_program is not None
     fix_narrowed_axes(traced.graph, program.exported_program.range_constraints, signature, example)
     name_axes(traced.graph, signature)
+    if cache is not None:
+        cache.make_optional(traced, example)
     return serialize(traced)
 
 

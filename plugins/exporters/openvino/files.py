@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from runner.plugin_api import UserError
 
+from ..onnx.files import is_too_large
 from ..onnx.graph import serialize
 from .runtime import import_openvino
 
@@ -15,6 +16,8 @@ from .runtime import import_openvino
 def write_files(graph: ir.Model, path: Path) -> None:
     """Write `path` and its `.bin`. Nothing is folded, so each weight stays at its own bit width."""
     openvino = import_openvino()
+    if is_too_large(graph):
+        raise UserError("OpenVINO's converter takes at most 2 GiB of weights. Use exporter=onnx.")
     try:
         model = openvino.Core().read_model(serialize(graph))
     except RuntimeError as error:

@@ -70,15 +70,15 @@ class DecoderInputs:
     def _by_name(self, inputs: Inputs) -> dict[str, Tensor]:
         if isinstance(inputs, Mapping):
             return dict(inputs)
-        return _named(self._model, inputs)
+        return named_inputs(self._model.main_input_name, inputs)
 
 
 def decoded_answers(tokenizer: Callable[[], Any], model: Any, inputs: Inputs) -> dict[str, Any]:
     """Give the text that an encoder and a decoder make of each sample."""
-    named = _named(model, inputs)
+    named = named_inputs(model.main_input_name, inputs)
     encoder_inputs = {name: named[name] for name in named if not name.startswith("decoder_")}
     generated = _generate(model, encoder_inputs, ANSWER_TOKENS)
-    unfinished = sum(tokens[-1] not in _end_tokens(model) for tokens in generated)
+    unfinished = sum(tokens[-1] not in end_tokens(model) for tokens in generated)
     if unfinished:
         log.warning("%d answer(s) reached the limit on their length, and are cut.", unfinished)
     texts = tokenizer().batch_decode(generated, skip_special_tokens=True)
@@ -87,15 +87,15 @@ def decoded_answers(tokenizer: Callable[[], Any], model: Any, inputs: Inputs) ->
 
 def continued_answers(tokenizer: Callable[[], Any], model: Any, inputs: Inputs) -> dict[str, Any]:
     """Give the text with which a causal model goes on from each sample."""
-    named = _named(model, inputs)
+    named = named_inputs(model.main_input_name, inputs)
     token_ids = named["input_ids"]
     masks = named.get("attention_mask", torch.ones_like(token_ids)).bool()
-    positions = _positions(model)
-    count = min(CONTINUED_TOKENS, positions // 2)
+    most = positions(model)
+    count = min(CONTINUED_TOKENS, most // 2)
     texts = []
     # One at a time, because padding would stand between a text and what follows it.
     for row, mask in zip(token_ids, masks, strict=True):
-        prompt = row[mask][-(positions - count) :].unsqueeze(0)
+        prompt = row[mask][-(most - count) :].unsqueeze(0)
         batch = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
         new_tokens = _greedy(model, batch, count)[0, prompt.shape[1] :]
         texts.append(tokenizer().decode(new_tokens, skip_special_tokens=True))
@@ -104,8 +104,8 @@ def continued_answers(tokenizer: Callable[[], Any], model: Any, inputs: Inputs) 
 
 def _generate(model: Any, inputs: dict[str, Tensor], most: int) -> list[list[int]]:
     """Return each sample's decoder tokens, from the start token to the end token."""
-    count = max(min(most, _positions(model) - _LONGEST_DECODER_PROMPT), 1)
-    ends = _end_tokens(model)
+    count = max(min(most, positions(model) - _LONGEST_DECODER_PROMPT), 1)
+    ends = end_tokens(model)
     sequences = []
     for tokens in _greedy(model, inputs, count).tolist():
         # From 1, because some decoders start with the end token.
@@ -133,28 +133,28 @@ def _greedy(model: Any, inputs: dict[str, Tensor], count: int) -> Tensor:
     return sequences
 
 
-def _named(model: Any, inputs: Any) -> dict[str, Tensor]:
+def named_inputs(main_input: str, inputs: Any) -> dict[str, Tensor]:
     if isinstance(inputs, Mapping):
         return dict(inputs)
     if isinstance(inputs, Tensor):
         inputs = [inputs]
-    return dict(zip((model.main_input_name, "attention_mask"), inputs, strict=False))
+    return dict(zip((main_input, "attention_mask"), inputs, strict=False))
 
 
-def _end_tokens(model: Any) -> list[int]:
+def end_tokens(model: Any) -> list[int]:
     ends = model.generation_config.eos_token_id
     if isinstance(ends, int):
         return [ends]
     return list(ends or ())
 
 
-def _positions(model: Any) -> int:
+def positions(model: Any) -> int:
     """Return how many tokens the decoder can take."""
     config = model.config.get_text_config(decoder=True)
     for name in ("max_target_positions", "max_position_embeddings"):
-        positions = getattr(config, name, None) or 0
-        if positions > 0:
-            return int(positions)
+        count = getattr(config, name, None) or 0
+        if count > 0:
+            return int(count)
     return 2**20
 
 

@@ -19,6 +19,7 @@ from . import embedding, generation, hooks, tagging
 from .architecture import DATA_FOR, Architecture, find_architecture
 from .sentence_files import has_sentence_files, read_head
 from .timm_backbone import without_timm
+from .writing import generation_of
 
 _Dtype = Literal["float32", "bfloat16", "float16"]
 _HAS_CLASSES = ("classification", "tokens", "segmentation", "detection")
@@ -89,7 +90,10 @@ def _load_weights(
     if _pools_tokens(architecture) and has_pooler:
         options["add_pooling_layer"] = False
     head_size = _new_head_size(architecture, wanted_outputs)
-    return load_pretrained(architecture.class_name, name, config, head_size, dtype, **options)
+    is_causal = architecture.kind == "generation" and not config.is_encoder_decoder
+    return load_pretrained(
+        architecture.class_name, name, config, head_size, dtype, prefers_disk=is_causal, **options
+    )
 
 
 def _new_head_size(architecture: Architecture, wanted_outputs: int) -> int | None:
@@ -127,16 +131,20 @@ def _task(name: str, architecture: Architecture, model: Any, wanted_outputs: int
     config = model.config  # Unlike the architecture's, it has the size of a new head.
     tokenizer = cache(partial(load_tokenizer, name))
     if architecture.class_name.endswith("ForCTC"):
-        return ModelTask(kind="tokens", answers=partial(tagging.transcripts, tokenizer))
+        answers = partial(tagging.transcripts, tokenizer)
+        return ModelTask(kind="tokens", answers=answers, transcribes=True)
     if architecture.kind == "generation" and config.is_encoder_decoder:
         return ModelTask(
             kind="generation",
             complete_inputs=_decoder_inputs(name, model),
             answers=partial(generation.decoded_answers, tokenizer),
+            generation=generation_of(model, tokenizer, exports_cache=True),
         )
     if architecture.kind == "generation":
         return ModelTask(
-            kind="generation", answers=partial(generation.continued_answers, tokenizer)
+            kind="generation",
+            answers=partial(generation.continued_answers, tokenizer),
+            generation=generation_of(model, tokenizer, exports_cache=True),
         )
     if architecture.kind not in _HAS_CLASSES:
         return ModelTask(kind=architecture.kind)

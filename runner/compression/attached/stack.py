@@ -21,7 +21,10 @@ class Stack(State):
 
     clock: Tensor
 
-    def __init__(self, layer: Layer, pruner: Pruner | None, codec: Codec | None) -> None:
+    def __init__(
+        self, layer: Layer, pruner: Pruner | None, codec: Codec | None, *, deferred: bool = False
+    ) -> None:
+        """A `deferred` stack takes no memory until `allocate` is called."""
         super().__init__()
         self.layer = layer
         self.pruner = pruner
@@ -32,13 +35,16 @@ class Stack(State):
         # Checkpoints carry `progress` as its bits: an integer buffer survives `model.half()`.
         self.register_buffer("clock", _float_bits(_UNFITTED))
         self.register_load_state_dict_post_hook(_restore_progress)  # type: ignore[no-untyped-call]
+        self.register_buffer("mask", None)
+        if not deferred:
+            self.allocate()
 
-        mask = None
-        if pruner:
-            mask = torch.ones(layer.rows, layer.columns, dtype=torch.bool)
-        self.register_buffer("mask", mask)
-        if codec:
-            for name, tensor in codec.allocate(layer).items():
+    def allocate(self) -> None:
+        """Create the mask and the codec's state."""
+        if self.pruner:
+            self.mask = torch.ones(self.layer.rows, self.layer.columns, dtype=torch.bool)
+        if self.codec:
+            for name, tensor in self.codec.allocate(self.layer).items():
                 if isinstance(tensor, nn.Parameter):
                     self.register_parameter(name, tensor)
                 else:

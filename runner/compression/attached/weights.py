@@ -1,13 +1,15 @@
 """Find the compressed weights of a model, freeze them, and release or restore their floats."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import attrs
 from torch import nn
 
 from runner.compression.attached.frozen import FrozenWeight
+from runner.compression.attached.on_disk import WeightOnDisk
 from runner.compression.attached.report import add_note, set_status, status_of
 from runner.compression.attached.shadow import (
     latent,
@@ -18,6 +20,7 @@ from runner.compression.attached.shadow import (
 )
 from runner.compression.attached.stack import Stack
 from runner.compression.tensor.activations import InputTransform, SmoothedInput
+from runner.compression.tensor.on_demand import OnDemand
 from runner.compression.tensor.packed import PackedInput, PackedWeight
 from runner.errors import UserError
 
@@ -57,6 +60,20 @@ class AttachedWeight:
             log.warning("%s: %s.", name, note)
             add_note(module, note)
 
+    @contextmanager
+    def in_memory(self) -> Iterator[None]:
+        """Read a weight that is on disk, and give its stack memory, for the length of the block."""
+        on_disk = self.parameter
+        if not isinstance(on_disk, OnDemand):
+            yield
+            return
+        self.parameter = nn.Parameter(on_disk.load(), requires_grad=False)
+        self.stack.allocate()
+        self.stack.to(on_disk.device)
+        yield
+        self.parameter = on_disk
+        self.stack.to("meta")
+
 
 def _uses(model: nn.Module) -> list[WeightUse]:
     """List every use of a compressed weight, in the order of the model's modules."""
@@ -94,7 +111,7 @@ def freeze(weight: AttachedWeight) -> None:
     packed = weight.stack.pack(weight.parameter)
     if packed.mask is not None and not packed.mask.any():
         weight.note("pruning left none of its weights")
-    frozen = FrozenWeight(packed, weight.parameter)
+    frozen = hold(packed, weight.sites)
     for name, module, parameter in weight.sites:
         if weight.stack.codec:
             choice = weight.stack.codec.choice(weight.stack)
@@ -107,6 +124,21 @@ def freeze(weight: AttachedWeight) -> None:
                 log.warning("%s was never called in calibration, so its input stays float.", name)
                 add_note(module, "input stays as it is: calibration never called the module")
         install(module, parameter, frozen, packed_input)
+
+
+def hold(packed: PackedWeight, uses: Sequence[tuple[str, nn.Module, str]]) -> FrozenWeight:
+    """Give the parameter of these uses the values of `packed`. One that is on disk stays there."""
+    _, first_module, first_name = uses[0]
+    parameter = latent(first_module, first_name)
+    packed = attrs.evolve(packed.to(parameter.device), dtype=parameter.dtype)
+    if not isinstance(parameter, OnDemand):
+        return FrozenWeight(packed, parameter)
+    assert parameter.spool is not None
+    frozen = WeightOnDisk(packed, parameter.spool)
+    replacement = parameter.with_source(frozen.values)
+    for _, module, name in uses:
+        module._parameters[name] = replacement
+    return frozen
 
 
 def install(

@@ -1,19 +1,15 @@
 """Save and load whole models as packed files."""
 
-import json
 import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import attrs
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from runner.compression.attached.report import (
     ModuleReport,
-    status_of,
 )
 from runner.compression.attached.shadow import stacks_of, uncompiled
 from runner.compression.attached.weights import compressed_weights
@@ -22,14 +18,14 @@ from runner.compression.format.edits import record_edits
 from runner.compression.format.filling import fill
 from runner.compression.format.manifest import Manifest, ModuleRecord
 from runner.compression.format.matching import state_key, untied_state
-from runner.compression.format.storage import WeightRecord, encode_weight
-from runner.compression.tensor.packed import PackedInput, PackedWeight, ceil_div
+from runner.compression.format.storage import WeightRecord, as_tensor, encode_weight
+from runner.compression.format.tensor_files import header
+from runner.compression.tensor.on_demand import spool_of
+from runner.compression.tensor.packed import PackedInput, PackedWeight
 from runner.errors import UserError
 
 M = TypeVar("M", bound=nn.Module)
 FilePath = str | os.PathLike[str]
-# Only the length of a type's name matters here. Safetensors' other names are as long as "F32".
-_TYPE_NAMES = {torch.bfloat16: "BF16", torch.bool: "BOOL", torch.int8: "I8", torch.uint8: "U8"}
 
 
 def save(model: nn.Module, path: FilePath, *, metadata: Mapping[str, Any] | None = None) -> None:
@@ -38,13 +34,16 @@ def save(model: nn.Module, path: FilePath, *, metadata: Mapping[str, Any] | None
     state, ties = untied_state(model)
     weights: dict[str, WeightRecord] = {}
     inputs = {}
+    spool = spool_of(model)
     for weight in compressed_weights(model):
         inputs[weight.name] = weight.input
         key = state_key(weight.name, weight.parameter)
         if key in state:
             record, data = encode_weight(weight.packed)
             weights[key] = record
-            state[key] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            state[key] = as_tensor(data)
+            if spool:
+                state[key] = spool.keep(state[key])
     modules = _module_records(model, inputs)
     manifest = Manifest(
         edits=record_edits(model),
@@ -53,7 +52,7 @@ def save(model: nn.Module, path: FilePath, *, metadata: Mapping[str, Any] | None
         ties=ties,
         metadata=dict(metadata or {}),
     )
-    container.write(Path(path), manifest, _standalone_tensors(state))
+    container.write(Path(path), manifest, state)
 
 
 def _module_records(
@@ -68,12 +67,11 @@ def _module_records(
         bits = 8 * parameter.element_size()
         if name in inputs:
             bits = 32  # The default, which is not written: the weight's record has the real bits.
-        records[name] = ModuleRecord(
-            type=type(module).__name__,
+        records[name] = ModuleRecord.of(
+            module,
             bits=bits,
             input=inputs.get(name),
             saved_in_eval=not module.training and _has_own_train(module),
-            **attrs.asdict(status_of(module)),
         )
     return records
 
@@ -84,21 +82,6 @@ def _has_own_train(module: nn.Module) -> bool:
     return not owner.__module__.startswith(("torch.", "transformers."))
 
 
-def _standalone_tensors(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return the tensors on the CPU, contiguous, and each with a storage of its own."""
-    tensors = {}
-    storages = set()
-    for key, tensor in state.items():
-        tensor = tensor.detach().cpu().contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        # safetensors refuses views of one storage, such as an LSTM's flattened weights.
-        if storage in storages or tensor._base is not None:
-            tensor = tensor.clone()
-        storages.add(storage)
-        tensors[key] = tensor
-    return tensors
-
-
 def load(path: FilePath, model: M) -> M:
     """Fill a float instance of the saved model's class, and return it. No code in the file runs.
 
@@ -106,7 +89,7 @@ def load(path: FilePath, model: M) -> M:
     """
     target = uncompiled(model)
     path = Path(path)
-    manifest, tensors = container.read(path)
+    manifest, tensors = container.read(path, on_demand=spool_of(target) is not None)
     if any(stacks_of(module) for module in target.modules()):
         raise UserError(f"{path}: the model is already compressed. Load into a fresh instance.")
     fill(path, target, manifest, tensors)
@@ -115,13 +98,13 @@ def load(path: FilePath, model: M) -> M:
 
 def read_metadata(path: FilePath) -> dict[str, Any]:
     """Return what was given to `save` as `metadata`."""
-    manifest, _ = container.read(Path(path))
+    manifest, _ = container.read(Path(path), on_demand=True)
     return manifest.metadata
 
 
 def describe(path: FilePath) -> list[ModuleReport]:
     """Return each module's row, with the bytes, bits and sparsity that the file really has."""
-    manifest, tensors = container.read(Path(path))
+    manifest, tensors = container.read(Path(path), on_demand=True)
     keys_by_module: dict[str, list[str]] = {}
     for key in (*tensors, *manifest.ties):
         module_name, _, _ = key.rpartition(".")
@@ -163,18 +146,4 @@ def stored_bytes(packed: PackedWeight) -> int:
 def float_bytes(model: nn.Module) -> int:
     """Compute the bytes of the float model as plain safetensors, with tied tensors once."""
     state, _ = untied_state(uncompiled(model))
-    header = {}
-    data_bytes = 0
-    # Safetensors stores the widest types first, and each type by name.
-    for key in sorted(state, key=lambda key: (-state[key].element_size(), key)):
-        tensor = state[key]
-        header[key] = {
-            "dtype": _TYPE_NAMES.get(tensor.dtype, "F32"),
-            "shape": tensor.shape,
-            "data_offsets": [data_bytes, data_bytes + tensor.nbytes],
-        }
-        data_bytes += tensor.nbytes
-    header_json = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    # Eight bytes give the header's length, and the header is padded to a multiple of eight.
-    padded_header_bytes = 8 * ceil_div(len(header_json), 8)
-    return 8 + padded_header_bytes + data_bytes
+    return len(header(state)) + sum(tensor.nbytes for tensor in state.values())

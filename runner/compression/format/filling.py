@@ -1,6 +1,7 @@
 """Fill a fresh model from the content of a packed file. A refused file leaves it as it was."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -11,7 +12,7 @@ from runner.compression.attached.edits import undone_on_error
 from runner.compression.attached.frozen import FrozenWeight
 from runner.compression.attached.report import ModuleStatus, set_status, status_fields
 from runner.compression.attached.shadow import latent
-from runner.compression.attached.weights import WeightUse, install
+from runner.compression.attached.weights import WeightUse, hold, install
 from runner.compression.format import manifest as container
 from runner.compression.format import meta_device
 from runner.compression.format.manifest import Manifest
@@ -21,6 +22,7 @@ from runner.compression.format.streams import DamagedError
 from runner.compression.runtime.convert import apply_current_mode, convert
 from runner.compression.runtime.modes import current_mode
 from runner.compression.tensor.layers import layers_of
+from runner.compression.tensor.on_demand import OnDemand, loaded, spool_of
 from runner.compression.tensor.packed import PackedWeight
 
 # By the key under which a packed weight is stored.
@@ -48,6 +50,9 @@ def fill(path: Path, model: nn.Module, manifest: Manifest, tensors: dict[str, Te
     if meta_device.is_on_meta(model):
         with torch.device("cpu"), undone_on_error(model):
             _replace_tensors(path, model, manifest, tensors)
+    elif spool_of(model):
+        with undone_on_error(model):
+            _leave_on_disk(path, model, manifest, tensors)
     else:
         _overwrite_tensors(path, model, manifest, tensors)
 
@@ -64,12 +69,30 @@ def _overwrite_tensors(
     _restore_eval_modes(model, manifest)
     _load_floats(model, manifest, tensors)
     for key, uses in _uses_of_weights(model, manifest).items():
-        parameter = latent(uses[0].module, uses[0].parameter)
-        weight = packed.pop(key).to(parameter.device)
-        weight = attrs.evolve(weight, dtype=parameter.dtype)
-        _install(FrozenWeight(weight, parameter), uses, manifest)
+        _install(hold(packed.pop(key), uses), uses, manifest)
     _set_statuses(model, manifest)
     apply_current_mode(model)
+
+
+def _leave_on_disk(
+    path: Path, model: nn.Module, manifest: Manifest, tensors: dict[str, Tensor]
+) -> None:
+    """Fill a model whose weights are read as needed. Each is decoded once, into its spool."""
+    repeat_edits(path, model, manifest)
+    check_fit(path, model, manifest, tensors)
+    _restore_eval_modes(model, manifest)
+    for key, uses in _uses_of_weights(model, manifest).items():
+        _install(hold(_pop(path, key, manifest, tensors).decode(), uses), uses, manifest)
+
+    state = model.state_dict(keep_vars=True)
+    for key, stored in tensors.items():
+        own = state[key]
+        if isinstance(own, OnDemand):
+            tensors[key] = own.with_source(partial(loaded, stored))
+        else:
+            tensors[key] = loaded(stored).to(own)
+    meta_device.replace_state(model, tensors)
+    _set_statuses(model, manifest)
 
 
 def _replace_tensors(
@@ -101,7 +124,8 @@ def _replace_tensors(
 
 
 def _pop(path: Path, key: str, manifest: Manifest, tensors: dict[str, Tensor]) -> _StoredWeight:
-    return _StoredWeight(path, key, manifest.weights[key], tensors.pop(key).numpy().tobytes())
+    data = loaded(tensors.pop(key)).numpy().tobytes()
+    return _StoredWeight(path, key, manifest.weights[key], data)
 
 
 def _restore_eval_modes(model: nn.Module, manifest: Manifest) -> None:

@@ -4,17 +4,18 @@ import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import attrs
-import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from safetensors import SafetensorError
+from torch import Tensor, nn
 
-from runner.compression.attached.report import ModuleStatus
+from runner.compression.attached.report import ModuleStatus, status_fields, status_of
 from runner.compression.format.edits import EditRecords
 from runner.compression.format.storage import WeightRecord
+from runner.compression.format.tensor_files import data_of, tensors_on_demand, write_tensors
+from runner.compression.tensor.on_demand import loaded
 from runner.compression.tensor.packed import PackedInput
 from runner.errors import UserError
 from runner.parsing.schema import Positive, structure
@@ -39,6 +40,10 @@ class ModuleRecord(ModuleStatus):
     bits: Positive = 32
     input: PackedInput | None = None
     saved_in_eval: bool = False
+
+    @classmethod
+    def of(cls, module: nn.Module, **fields: Any) -> Self:
+        return cls(type=type(module).__name__, **status_fields(status_of(module)), **fields)
 
 
 @attrs.frozen(kw_only=True)
@@ -81,9 +86,7 @@ def _checksum(body: Any, tensors: Mapping[str, Tensor]) -> str:
     for name, tensor in sorted(tensors.items()):
         header = _compact_json([name, str(tensor.dtype), tensor.shape])
         total = zlib.crc32(header.encode(), total)
-        if tensor.numel():
-            raw = tensor.reshape(-1).view(torch.uint8).numpy()
-            total = zlib.crc32(raw.data, total)
+        total = zlib.crc32(data_of(tensor), total)
     return f"{total:08x}"
 
 
@@ -103,10 +106,8 @@ def write(path: Path, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
         raise UserError(f"metadata: it must be plain JSON data ({error}).") from error
     version = format_version(manifest)
     text = _compact_json({"format": version, "checksum": _checksum(body, tensors), **body})
-    # One metadata key only: safetensors writes several in a random order.
-    content = safetensors.torch.save(tensors, {KEY: text})
     with atomic_path(path) as partial:
-        partial.write_bytes(content)
+        write_tensors(partial, tensors, {KEY: text})
 
 
 def damaged(path: Path, cause: object) -> UserError:
@@ -114,16 +115,19 @@ def damaged(path: Path, cause: object) -> UserError:
     return UserError(f"{path} is damaged: {cause}. Copy or make the file again.")
 
 
-def read(path: Path) -> tuple[Manifest, dict[str, Tensor]]:
-    """Read a packed file and check it. Return its manifest, and the tensors as they are stored."""
+def read(path: Path, *, on_demand: bool = False) -> tuple[Manifest, dict[str, Tensor]]:
+    """Read a packed file and check it. Return its manifest, and the tensors as they are stored.
+
+    With `on_demand`, they are checked one by one, and none stays in memory.
+    """
     if not path.is_file():
         raise UserError(f"{path}: there is no such file. Give the path of a packed model.")
     try:
-        # Not mapped, so that the memory of each tensor is freed on its own.
-        with safe_open(path, "pt", backend="pread") as file:
-            metadata = file.metadata() or {}
-            body = _parse_body(path, metadata.get(KEY))
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        stored, metadata = tensors_on_demand(path)
+        body = _parse_body(path, metadata.get(KEY))
+        tensors: dict[str, Tensor] = dict(stored)
+        if not on_demand:
+            tensors = {name: loaded(tensor) for name, tensor in stored.items()}
     except OSError as error:
         raise UserError(f"{path} can't be read: {error}.") from error
     except SafetensorError as error:

@@ -79,6 +79,11 @@ def encode_weight(packed: PackedWeight) -> tuple[WeightRecord, bytes]:
     return record, frame(*parts)
 
 
+def as_tensor(data: bytes) -> Tensor:
+    """Wrap a weight's bytes in the form in which a file holds them."""
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
 def _shape_of(part: Tensor | None) -> tuple[int, ...] | None:
     if part is None:
         return None
@@ -156,7 +161,7 @@ def _fill_matrix(entries: Tensor, mask: Tensor | None, rows: int, columns: int) 
     return entries.new_zeros(rows, columns).masked_scatter_(mask, entries)
 
 
-def _narrowest(numbers: Tensor) -> Tensor:
+def narrowest(numbers: Tensor) -> Tensor:
     """Convert floats to the narrowest float type that holds them exactly. Leave int8 as it is."""
     if numbers.dtype == torch.int8:
         return numbers
@@ -170,7 +175,7 @@ def _narrowest(numbers: Tensor) -> Tensor:
 
 def _encode_numbers(numbers: Tensor) -> bytes:
     """Write numbers in their narrowest exact type, with a stream for each byte position."""
-    numbers = _narrowest(numbers.detach().flatten())
+    numbers = narrowest(numbers.detach().flatten())
     raw = numbers.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
     size = numbers.element_size()
     planes = [streams.encode(raw[position::size], 8) for position in range(size)]

@@ -13,11 +13,14 @@ from collections.abc import Callable, Collection, Mapping
 import attrs
 
 from runner.compression.runtime import timing
+from runner.system.clock import process_time
 
 _TURN_SECONDS = 0.005
 # With fewer rounds than this, not even the extremes bound a median with 95% confidence.
 _LEAST_ROUNDS = 6
 _MOST_ATTEMPTS = 3
+# A race that has taken this many seconds is not run again.
+_PATIENCE = 30.0
 # A steady speed-up has an interval whose ends are within this factor of each other.
 _STEADY_WIDTH = 1.1
 # A call that takes this many times its CPU time was waiting for a core.
@@ -62,6 +65,7 @@ def compare(
 ) -> Standings:
     """Time each contestant for about `seconds`, and again while any speed-up is unsteady."""
     turns: dict[str, list[Turn]] = {name: [] for name in contestants}
+    deadline = time.perf_counter() + _PATIENCE
     with timing.inference(threads):
         for run in contestants.values():
             run()
@@ -69,7 +73,7 @@ def compare(
             _add_rounds(contestants, turns, seconds)
             result = standings(turns, references)
             speeds = [speed for name, speed in result.speeds.items() if name not in references]
-            if not any(speed.unsteady for speed in speeds):
+            if not any(speed.unsteady for speed in speeds) or time.perf_counter() > deadline:
                 break
     return result
 
@@ -109,9 +113,9 @@ def _add_rounds(
 
 
 def _take_turn(run: Callable[[], object]) -> Turn:
-    cpu_start = time.process_time()
+    cpu_start = process_time()
     calls = timing.time_turn(run, _TURN_SECONDS)
-    cpu_per_call = (time.process_time() - cpu_start) / len(calls)
+    cpu_per_call = (process_time() - cpu_start) / len(calls)
     # Sharing a core lengthens long calls but not short ones, so it bends a ratio without widening
     # its interval. Windows counts CPU time too coarsely to tell.
     waited = os.name != "nt" and statistics.median(calls) > _WAITING * cpu_per_call

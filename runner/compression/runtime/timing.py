@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from time import perf_counter
 from typing import Self
 
 import numpy as np
 import torch
 from attrs import frozen
+
+from runner.system.clock import perf_counter
 
 Runners = Mapping[str, Callable[[], object]]
 # By runner, the seconds that each of its calls took in one round.

@@ -13,6 +13,11 @@ from runner.errors import UserError
 Inputs = Tensor | Sequence[Any] | Mapping[str, Any]
 # One axis of a batch of inputs: a tensor's index in `tensors(inputs)`, and its axis.
 Axis = tuple[int, int]
+# Gives a decoder tokens from a position on, and returns the logits after the last, [vocabulary].
+# It keeps the tokens before that position from earlier calls, and forgets any others.
+Decode = Callable[[Sequence[int], int], Tensor]
+# Starts a text, from an encoder's inputs or, for a causal model, from None.
+OpenDecoder = Callable[[Inputs | None], Decode]
 
 CPU = torch.device("cpu")
 

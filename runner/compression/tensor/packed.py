@@ -1,6 +1,7 @@
 """The one portable form that every method encodes to, and every file, exporter and kernel reads."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import attrs
@@ -123,19 +124,29 @@ class PackedWeight:
         if self.codes is None:
             assert self.values is not None
             matrix = self.values.float()
+        elif self.table is not None and len(self.table) == 1:
+            matrix = _look_up(self.table[0].float(), self.codes)
         elif self.table is not None:
             matrix = self._row_tables().gather(1, self.codes.long())
         else:
             matrix = self.codes.float()
             if self.zero_point is not None:
-                matrix -= per_column(self.zero_point, self.group_size, matrix.shape[1])
+                self._by_group(Tensor.sub_, matrix, self.zero_point)
         if self.scale is not None:
-            matrix *= per_column(self.scale, self.group_size, matrix.shape[1])
+            self._by_group(Tensor.mul_, matrix, self.scale)
         if self.column_scale is not None:
             matrix *= self.column_scale
         if self.mask is not None:
             matrix = matrix.masked_fill(~self.mask, 0.0)
         return matrix
+
+    def _by_group(self, apply: Callable[..., Tensor], matrix: Tensor, per_group: Tensor) -> None:
+        """Change `matrix` in place with a number for each group, without spreading those out."""
+        rows, columns = matrix.shape
+        if self.group_size and columns % self.group_size == 0 and matrix.is_contiguous():
+            apply(matrix.view(rows, -1, self.group_size), per_group.float()[:, :, None])
+        else:
+            apply(matrix, per_column(per_group, self.group_size, columns))
 
     def dequantize(self) -> Tensor:
         """Decode the weight to the parameter's own shape and type."""
@@ -151,11 +162,9 @@ class PackedWeight:
         columns = matrix.shape[1]
         if self.column_scale is not None:
             matrix = matrix / self.column_scale
-        if self.scale is None:
-            levels = matrix.clone()
-        else:
-            scale = per_column(self.scale, self.group_size, columns)
-            levels = matrix / scale.masked_fill(scale == 0, 1.0)
+        levels = matrix.clone(memory_format=torch.contiguous_format)
+        if self.scale is not None:
+            self._by_group(Tensor.div_, levels, self.scale.masked_fill(self.scale == 0, 1.0))
         if self.table is not None:
             entries, order = self._row_tables().sort(dim=1, stable=True)
             edges = (entries[:, 1:] + entries[:, :-1]) / 2
@@ -168,6 +177,21 @@ class PackedWeight:
             levels.clamp_(0, 2**self.bits - 1)
         codes = levels.to(torch.uint8, memory_format=torch.contiguous_format)
         return attrs.evolve(self, codes=codes).masked(self.mask)
+
+    def as_integers(self) -> "PackedWeight | None":
+        """Return the same weight as `scale * (code - zero_point)`, or None if it has no such form.
+
+        A table of 8-bit integers gives codes of 8 bits.
+        """
+        if self.codes is None or self.table is None:
+            return self if self.codes is not None else None
+        if self.table.dtype != torch.int8 or len(self.table) > 1:
+            return None
+        codes = _look_up((self.table[0].int() + 128).to(torch.uint8), self.codes)
+        integers = attrs.evolve(
+            self, bits=8, codes=codes, table=None, zero_point=codes.new_full((1, 1), 128)
+        )
+        return integers.masked(self.mask)
 
     def masked(self, mask: Tensor | None) -> "PackedWeight":
         """Return a copy with `mask`, bool [rows, columns], or this weight itself for None.
@@ -224,11 +248,15 @@ class PackedWeight:
 
     def to(self, device: torch.device | str) -> "PackedWeight":
         """Return a copy whose tensors are on `device`."""
+        return self.with_tensors(lambda part: part.to(device))
+
+    def with_tensors(self, change: Callable[[Any], Tensor]) -> "PackedWeight":
+        """Return a copy with `change` applied to each tensor."""
         fields = attrs.asdict(self, recurse=False)
-        moved: dict[str, Any] = {
-            name: part.to(device) for name, part in fields.items() if isinstance(part, Tensor)
+        changed: dict[str, Any] = {
+            name: change(part) for name, part in fields.items() if isinstance(part, Tensor)
         }
-        return PackedWeight(**(fields | moved))
+        return PackedWeight(**(fields | changed))
 
     def _row_tables(self) -> Tensor:
         """Return the table of each row, as float32 [rows, 2**bits]."""
@@ -236,6 +264,10 @@ class PackedWeight:
         rows = torch.arange(row_count(self.shape, self.axis), device=self.table.device)
         table_of_row = rows // (self.table_rows or len(rows))
         return self.table.float()[table_of_row]
+
+
+def _look_up(entries: Tensor, codes: Tensor) -> Tensor:
+    return entries.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 def codes_or_values(packed: PackedWeight) -> Tensor:

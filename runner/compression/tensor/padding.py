@@ -22,6 +22,10 @@ class Padding:
         with model.register_forward_pre_hook(self._read_masks, with_kwargs=True):
             yield
 
+    def adopt(self, other: "Padding") -> None:
+        """Take the masks of an earlier call, part of which is about to run again."""
+        self._masks = other._masks
+
     def _read_masks(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         arguments = dict(kwargs)
         with suppress(TypeError):  # The call itself will say what is wrong with its arguments.

@@ -16,18 +16,21 @@ from runner.compression.runtime.convert import convert, kernel_report
 from runner.compression.runtime.modes import RuntimeMode
 from runner.compression.tensor.calls import (
     Inputs,
+    OpenDecoder,
     call,
     main_output,
     map_tensors,
     replace_tensors,
     tensors,
 )
+from runner.compression.tensor.on_demand import spool_of
 from runner.config.settings import BenchmarkSettings, ExportSettings
 from runner.exporting.artifact import Artifact, write_artifact
 from runner.exporting.check import checked_rows
 from runner.exporting.contract import Exporter, Session, Signature
 from runner.exporting.free_axes import add_free_axes
 from runner.exporting.source_lines import forward_line
+from runner.workload.generation import Generation, decoding_with
 from runner.workload.lightning.hooks import replaced
 from runner.workload.workload import Workload
 
@@ -43,6 +46,7 @@ class Backend:
     Attributes:
         run: answers the benchmark's input once.
         as_module: gives, for the length of a block, a module that computes on this backend.
+        open_decoder: generates on this backend, for a model that writes text.
         kernels, reasons: what serves each compressed module, or why nothing does.
     """
 
@@ -50,6 +54,7 @@ class Backend:
     run: Callable[[], object]
     as_module: Callable[[], AbstractContextManager[nn.Module]]
     on_gpu: bool = False
+    open_decoder: OpenDecoder | None = None
     kernels: dict[str, str] = attrs.field(factory=dict)
     reasons: dict[str, str] = attrs.field(factory=dict)
 
@@ -71,7 +76,9 @@ class Backends:
         return [list(tensor.shape) for tensor in tensors(self.example())]
 
     def in_torch(self, model: nn.Module, mode: RuntimeMode) -> Backend:
-        """Convert `model` to `mode`, in place, and run it there."""
+        """Convert `model` to `mode`, in place, and run it there. Weights on disk get no kernels."""
+        if spool_of(model):
+            mode = RuntimeMode.DEFAULT
         on_gpu = mode == RuntimeMode.GPU
         example = self.example()
         if on_gpu:
@@ -93,8 +100,10 @@ class Backends:
             name = "torch+cuda"
         elif kernels:
             name = "torch+kernels"
+        generation = self.workload.layout.generation
         return Backend(
             name=name,
+            open_decoder=generation and partial(generation.in_torch, model),
             run=run,
             as_module=lambda: nullcontext(model),
             on_gpu=on_gpu,
@@ -125,7 +134,7 @@ class Backends:
         samples = self.workload.samples
         calibration = samples.calibration() or ()
         example = samples.example(2)
-        signature = self.signature(model)
+        signature = self.signature(model) if exporter.traces else None
         return write_artifact(
             exporter, model, example, calibration, signature, folder=folder, file=file
         )
@@ -140,16 +149,24 @@ class Backends:
         session = exporter.open(artifact.path, self.benchmark.threads)
         example = self.example()
         session(example)
+        open_decoder = None
+        generation = self.workload.layout.generation
+        if generation is not None:
+            takes_mask = len(tensors(example)) > 1
+            open_decoder = file_decoder(exporter, session, generation, takes_mask)
         return Backend(
             name=exporter.backend,
             run=exporter.bind(session, example),
-            as_module=partial(self._served_by, session, model),
+            open_decoder=open_decoder,
+            as_module=partial(self._served_by, session, open_decoder, model),
             kernels=artifact.report.kernels,
             reasons=artifact.report.unfused,
         )
 
     @contextmanager
-    def _served_by(self, session: Session, model: nn.Module) -> Iterator[nn.Module]:
+    def _served_by(
+        self, session: Session, open_decoder: OpenDecoder | None, model: nn.Module
+    ) -> Iterator[nn.Module]:
         """Put the session in place of the network's forward, so that it is scored as any model."""
         example = self.example()
         with torch.no_grad():
@@ -169,6 +186,7 @@ class Backends:
                 raise NotScorableError(_failed_on_batch(model, (args, kwargs), error)) from error
 
         with ExitStack() as stack:
+            stack.enter_context(decoding_with(model, open_decoder))
             for module in entry_modules:
                 stack.enter_context(replaced(module, "forward", forward))
                 # The file holds what the module's own hooks do, so they must not do it again.
@@ -179,6 +197,13 @@ class Backends:
             raise NotScorableError(
                 "the module's steps do not go through its forward, so it can't be scored"
             )
+
+
+def file_decoder(
+    exporter: Exporter, session: Session, generation: Generation, takes_mask: bool
+) -> OpenDecoder:
+    """Generate from the file's cache or, if it has none, by running it on all tokens each time."""
+    return exporter.decoder(session) or partial(generation.without_cache, session, takes_mask)
 
 
 def _failed_on_batch(model: nn.Module, inputs: Any, error: Exception) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -42,6 +43,12 @@ def benchmark(
         batch_size = 1
         notes.append(NO_BATCH_AXIS)
     detach(model.cpu())
+    tokens = {}
+    if raced.tokens.of_float:
+        tokens = {
+            "float_tokens": attrs.asdict(raced.tokens.of_float),
+            "tokens": {name: attrs.asdict(speed) for name, speed in raced.tokens.speeds.items()},
+        }
     return {
         "batch_size": batch_size,
         "threads": backends.benchmark.threads,
@@ -53,6 +60,7 @@ def benchmark(
             name: _times(speed, batch_size) | _speedup(speed)
             for name, speed in raced.speeds.items()
         },
+        **tokens,
         "notes": [*notes, *(note.text for note in raced.notes)],
     }
 

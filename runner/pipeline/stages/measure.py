@@ -13,6 +13,7 @@ from runner.compression.attached.report import ModuleReport
 from runner.compression.format.file import describe
 from runner.compression.runtime.modes import RuntimeMode
 from runner.compression.runtime.speedup import Speed
+from runner.compression.tensor.on_demand import spool_of
 from runner.config.settings import Settings
 from runner.exporting.contract import Exporter
 from runner.pipeline import notes
@@ -113,7 +114,7 @@ def _torch_backends(
 ) -> tuple[Backend, Backend]:
     """Return the packed model without kernels, and in the run's runtime mode."""
     reference = backends.in_torch(packed_model, RuntimeMode.DEFAULT)
-    if backends.mode in (RuntimeMode.RAW, RuntimeMode.DEFAULT):
+    if backends.mode in (RuntimeMode.RAW, RuntimeMode.DEFAULT) or spool_of(packed_model):
         return reference, reference
     second = _second_packed(run, packed_model, backends.workload)
     return reference, backends.in_torch(second, backends.mode)
@@ -123,7 +124,11 @@ def _packed_backend(
     reference: Backend, converted: Backend, scores: Scores, raced: RaceResult, tolerance: float
 ) -> tuple[Backend, list[Note]]:
     """Let the packed file run on kernels if they are faster, and give its answers."""
-    if raced.speeds[converted.name].speedup <= raced.speeds[reference.name].speedup:
+    pair = (reference.name, converted.name)
+    without, with_kernels = (raced.speeds[name].speedup for name in pair)
+    if all(name in raced.tokens.speeds for name in pair):
+        without, with_kernels = (raced.tokens.speeds[name].generating.speedup for name in pair)
+    if with_kernels <= without:
         return reference, []
     rejected = scores.of_backend(converted, tolerance).rejected
     if rejected is None:
@@ -155,6 +160,7 @@ def _baseline(scores: Scores, raced: RaceResult, size: int) -> ModelFigures:
         latency_ms=raced.floats[raced.fastest_float].latency.p50,
         backend=raced.fastest_float,
         agreement=1.0,
+        tokens=raced.tokens.of_float,
     )
 
 
@@ -166,6 +172,7 @@ def _optimized(scores: Scores, packed: FileFigures, fastest: FileFigures) -> Mod
         latency_ms=fastest.latency_ms,
         backend=fastest.backend,
         agreement=packed.agreement,
+        tokens=fastest.tokens,
     )
 
 
@@ -197,6 +204,7 @@ def _file_figures(
         speedup=speed.speedup,
         speedup_interval=speed.interval,
         unsteady=speed.unsteady,
+        tokens=raced.tokens.speeds.get(backend),
         **attrs.asdict(quality),
     )
 

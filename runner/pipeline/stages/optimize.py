@@ -5,6 +5,7 @@ import logging
 import torch
 from torch import nn
 
+from runner.compression.format.block_files import BlockFiles
 from runner.compression.recipe.config import OptimizationConfig
 from runner.compression.runtime.modes import RuntimeMode, change_mode
 from runner.compression.tensor.calls import tensors
@@ -15,9 +16,11 @@ from runner.pipeline.stages.finetune import finetune, is_finetuned
 from runner.pipeline.stages.search import RecipeSearch
 from runner.pipeline.stages.trials import compress_float
 from runner.runs import digests
+from runner.runs import fingerprint as fp
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.runs.directory import RunDirectory
 from runner.runs.result import Outcome
+from runner.system.atomic import remove
 from runner.training.fitter import Fitter
 from runner.workload.workload import Workload
 
@@ -48,6 +51,7 @@ def optimize(
         outcome = _search_and_pack(run, baseline, search, fitter)
         model = saved_models.packed()
     run.update(packed=digests.of_file(run.packed))
+    remove(run.blocks)
     return model, outcome
 
 
@@ -80,7 +84,8 @@ def _pack(
         log.info("Compressing")
         with change_mode(RuntimeMode.DEFAULT):
             model = workload.models.load(baseline)
-            compress_float(model, recipe, workload, fitter.trainers.device())
+            store = BlockFiles(run.blocks, _key_of_blocks(run, baseline))
+            compress_float(model, recipe, workload, fitter.trainers.device(), store=store)
     save_packed(model.cpu(), run.packed, workload.data)
 
     saved_outputs = _repeatable_outputs(model, workload)
@@ -95,6 +100,14 @@ def _pack(
         )
         run.update(packed_notes=[note])
     return reloaded, outcome
+
+
+def _key_of_blocks(run: RunDirectory, baseline: CheckpointInfo | None) -> str:
+    """Name what the blocks are made from. A change of any other input archives them."""
+    state = run.state()
+    assert state is not None
+    weights = baseline and digests.of_file(baseline.path)
+    return digests.of_value([fp.of_packing(state.identity), weights])
 
 
 def _repeatable_outputs(model: nn.Module, workload: Workload) -> list[torch.Tensor]:

@@ -35,7 +35,9 @@ def output_path(settings: Settings, run_directory: Path) -> Path:
     """Return the file to write. Refuse one that would overwrite the user's data."""
     options = settings.predict
     if not options.output:
-        return run_directory / "predictions.csv"
+        return run_directory / (
+            "generated.csv" if settings.task == "generate" else "predictions.csv"
+        )
     output = Path(options.output.replace(RUN_DIRECTORY, str(run_directory)))
     if output.suffix.lower() not in (".csv", ".npz"):
         raise UserError(f'predict.output: "{output}" must end in .csv or .npz.')
@@ -55,7 +57,7 @@ def predict(
     if new_inputs is None:
         loader = workload.data.loaders.test
     else:
-        loader, names = _read_new_inputs(new_inputs, workload.data)
+        loader, names = read_new_inputs(new_inputs, workload.data)
     task = workload.task
     declared = model_task(model)
     own_columns: dict[str, list[Any]] = defaultdict(list)
@@ -82,12 +84,15 @@ def predict(
         warn_of_probabilities(predictions)
     columns = {name: np.array(values) for name, values in own_columns.items()}
     inputs = np.array(names or range(len(predictions)))
-    _write(output, inputs, columns or task.objective.columns(predictions), predictions)
+    columns = columns or task.objective.columns(predictions)
+    if output.suffix.lower() == ".npz":
+        columns = {**columns, "outputs": predictions.numpy()}
+    write_columns(output, {"input": inputs, **(columns or {"output": predictions.numpy()})})
     log.info("Wrote %d predictions to %s", len(predictions), output)
     return predictions
 
 
-def _read_new_inputs(path: str, data: RunData) -> tuple[Batches, list[str]]:
+def read_new_inputs(path: str, data: RunData) -> tuple[Batches, list[str]]:
     source = data.source
     if source is None:
         raise UserError("predict.input: a LightningDataModule can't read new files. Leave it out.")
@@ -114,13 +119,14 @@ def _join(batches: list[Tensor]) -> Tensor:
     return torch.cat(padded)
 
 
-def _write(path: Path, inputs: Any, columns: Columns, predictions: Tensor) -> None:
+def write_columns(path: Path, columns: Columns) -> None:
+    """Write arrays with a row for each sample, as npz or CSV by the suffix."""
     with atomic_path(path) as partial:
         if path.suffix.lower() == ".npz":
             with partial.open("wb") as file:
-                np.savez(file, input=inputs, **columns, outputs=predictions.numpy())
+                np.savez(file, **columns)
         else:
-            _write_csv(partial, {"input": inputs, **(columns or {"output": predictions.numpy()})})
+            _write_csv(partial, columns)
 
 
 def _write_csv(path: Path, columns: Columns) -> None:

@@ -10,11 +10,18 @@ from torch import nn
 from runner.compression.runtime import speedup
 from runner.compression.runtime.modes import RuntimeMode
 from runner.compression.runtime.speedup import Speed
+from runner.compression.tensor.on_demand import spool_of
 from runner.exporting.contract import Exporter
 from runner.pipeline.stages.backends import Backend, Backends
 from runner.pipeline.stages.export import backends_of, export, with_runtime
+from runner.pipeline.stages.token_race import TokenRace, race_tokens
 from runner.runs import contention
 from runner.runs.result import FailedExport, Note
+
+_ON_DISK = (
+    "The weights stayed on disk. Times in torch leave out reading them, and the packed file ran "
+    "without kernels. To time those too, set runtime.weights=memory."
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -24,6 +31,7 @@ class RaceResult:
     floats: dict[str, Speed]
     speeds: dict[str, Speed]
     fastest_float: str
+    tokens: TokenRace
     contended: bool
     notes: list[Note]
 
@@ -48,6 +56,7 @@ def race(
         runs = references | {backend.name: backend.run for backend in contestants}
         contended = contention.others_at_work(output_root)
         standings = speedup.compare(runs, references, backends.benchmark.threads, seconds)
+        tokens = race_tokens(floats, contestants, backends, seconds)
         contended = contended or contention.others_at_work(output_root)
 
     notes = [
@@ -55,6 +64,9 @@ def race(
         for name, file in exports.items()
         if isinstance(file, FailedExport)
     ]
+    notes += tokens.notes
+    if spool_of(float_model):
+        notes.append(Note(_ON_DISK))
     if contended:
         notes.append(Note(contention.NOTE, "contended"))
 
@@ -62,6 +74,7 @@ def race(
         floats={backend.name: standings.speeds[f"float {backend.name}"] for backend in floats},
         speeds={backend.name: standings.speeds[backend.name] for backend in contestants},
         fastest_float=standings.reference.removeprefix("float "),
+        tokens=tokens,
         contended=contended,
         notes=notes,
     )

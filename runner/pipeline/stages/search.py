@@ -21,6 +21,7 @@ from runner.pipeline.stages.attempts import Attempts
 from runner.pipeline.stages.backends import Backends
 from runner.pipeline.stages.finetune import is_finetuned
 from runner.pipeline.stages.search_finetuning import PlannedFinetuning, plan_finetuning
+from runner.pipeline.stages.search_sizes import FormatSizes
 from runner.pipeline.stages.search_space import SpaceMeasurer
 from runner.pipeline.stages.trial_races import TrialRaces
 from runner.pipeline.stages.trials import TrialFinetuning, Trials
@@ -28,6 +29,7 @@ from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.runs.directory import RunDirectory
 from runner.runs.result import Result
 from runner.search import budget_check, record
+from runner.search.allocation import OptionTable
 from runner.search.budget import Budget
 from runner.search.budget_search import SearchResult, within_bytes, within_drop
 from runner.search.cache import MeasurementCache
@@ -108,6 +110,9 @@ class RecipeSearch:
                 "a rule of yours, or the model has none. Remove a rule, or choose "
                 "optimization=none."
             )
+        if self._sizes:
+            file = self._sizes.exporter.file_name
+            log.info("The search takes the first exporter's candidates, and the size of %s", file)
         first = next(iter(self.exporters.values()), None)
         if self.config.is_fast and first and not first.backend:
             raise UserError(
@@ -135,6 +140,8 @@ class RecipeSearch:
         content = record.read(self.folder)
         score = self.scorer.score
         drop = score.drop(content["baseline"]["val_score"], self.scorer.validation_score(finetuned))
+        if self._sizes:
+            file_bytes = self._sizes.of_file(finetuned, self.folder)
         breaches = Budget(**content["budget"]).breaches(drop, file_bytes, score.name)
         if breaches:
             content["notes"].append(
@@ -174,13 +181,21 @@ class RecipeSearch:
             device=self.scorer.device,
             cache=cache,
         )
-        space = measurer.by_file(races) if races else measurer.by_layer()
+        space = measurer.by_file(races) if races else measurer.by_layer(self._sizes)
+        other_bytes = self._other_bytes(space.options, model, scratch)
         del model, measurer
 
         # 2. Turn the budget into numbers.
         finetuning = TrialFinetuning(self.fitter, self.run.finetune)
         trials = Trials(
-            self.workload, self.scorer, baseline, cache, scratch, space.channel_stats, finetuning
+            self.workload,
+            self.scorer,
+            baseline,
+            cache,
+            scratch,
+            space.channel_stats,
+            finetuning,
+            self._sizes,
         )
         float_score = trials.float_score()
         budget = self._budget(float_score)
@@ -194,7 +209,7 @@ class RecipeSearch:
             score=score,
             float_score=float_score,
         )
-        found = self._search_budget(attempts, planned)
+        found = self._search_budget(attempts, planned, other_bytes)
         finetune = planned.config if planned and found.chosen.finetuned else None
         recipe = space.recipe(found.chosen.choice, finetune)
 
@@ -219,6 +234,8 @@ class RecipeSearch:
             "notes": notes,
             **record.findings(space.units, space.timed_options(found.chosen.choice), found, budget),
         }
+        if self._sizes:
+            content["sized_file"] = self._sizes.exporter.file_name
         if races and isinstance(space.table, TimedTable):
             content["timing"] = attrs.asdict(races.float_time)
             content["widths"] = record.widths(space.groups, space.table, found.chosen.choice)
@@ -228,6 +245,18 @@ class RecipeSearch:
             raise UserError(budget.why_unreachable(found.chosen, score.name))
         finetuning.keep_only(recipe)
         return FoundRecipe(recipe, partial(trials.file, recipe), is_final=self.config.is_fast)
+
+    @property
+    def _sizes(self) -> FormatSizes | None:
+        exporter = self.config.sizing_exporter(self.exporters)
+        return FormatSizes(exporter, self.backends) if exporter else None
+
+    def _other_bytes(self, options: OptionTable, model: nn.Module, scratch: Path) -> float:
+        """Guess what the file holds besides the weights that the search chooses for."""
+        whole = self.planned_bytes
+        if self._sizes and self.config.max_bytes:
+            whole = self._sizes.of_file(model, scratch)
+        return whole - options.total(options.least("divergence"), "bytes")
 
     def _budget(self, float_score: float) -> Budget:
         name = self.scorer.score.name
@@ -273,7 +302,9 @@ class RecipeSearch:
             return races
         return None
 
-    def _search_budget(self, attempts: Attempts, planned: PlannedFinetuning | None) -> SearchResult:
+    def _search_budget(
+        self, attempts: Attempts, planned: PlannedFinetuning | None, other_bytes: float
+    ) -> SearchResult:
         budget = attempts.budget
         table = attempts.space.table
         # For a perplexity, the divergence is about the share by which it grows.
@@ -305,7 +336,6 @@ class RecipeSearch:
 
         assert budget.max_bytes is not None
         options = attempts.space.options
-        other_bytes = self.planned_bytes - options.total(options.least("divergence"), "bytes")
         if is_finetuned(self.own_rules):
             tighter = int(budget.max_bytes * (1 - _ROOM_FOR_FINETUNING))
             found = within_bytes(options, attempts, tighter, overhead_bytes=other_bytes)

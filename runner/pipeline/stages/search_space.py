@@ -21,6 +21,7 @@ from runner.compression.slimming.groups import Channels, Group
 from runner.compression.slimming.statistics import ChannelStats, measure_channels
 from runner.compression.tensor.calls import Inputs, map_tensors
 from runner.pipeline.stages.backends import Backends
+from runner.pipeline.stages.search_sizes import FormatSizes
 from runner.pipeline.stages.survey import Survey
 from runner.pipeline.stages.trial_races import TrialRaces
 from runner.search import latency, sensitivity
@@ -121,9 +122,12 @@ class SpaceMeasurer:
         self._units = uncovered_units(model, own_rules)
         self._recipes = RecipeBuilder(model, own_rules)
 
-    def by_layer(self) -> SearchSpace:
+    def by_layer(self, sizes: FormatSizes | None = None) -> SearchSpace:
         """Give each option its bytes and divergence, and for latency its layers' time in torch."""
         options = self._sensitivities(self._units, self._config.rules)
+        if sizes is not None:
+            pairs = zip(self._units, options, strict=True)
+            options = [sizes.of_options(self._model, unit, own) for unit, own in pairs]
         if self._config.minimize == "latency":
             options = latency.add_layer_times(
                 self._model.cpu(),

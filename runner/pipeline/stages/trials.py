@@ -11,6 +11,7 @@ import attrs
 import torch
 from torch import nn
 
+from runner.compression.fitting import BlockStore
 from runner.compression.format.file import load
 from runner.compression.lifecycle import compress_measured
 from runner.compression.recipe.config import OptimizationConfig
@@ -19,6 +20,7 @@ from runner.compression.slimming.statistics import ChannelStats
 from runner.compression.tensor.calls import map_tensors
 from runner.pipeline.saved_models import save_packed
 from runner.pipeline.stages.finetune import finetune, is_finetuned
+from runner.pipeline.stages.search_sizes import FormatSizes
 from runner.runs import digests
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.search.cache import MeasurementCache
@@ -33,12 +35,18 @@ def compress_float(
     workload: Workload,
     device: torch.device,
     stats: ChannelStats | None = None,
+    store: BlockStore | None = None,
 ) -> None:
     """Compress a newly loaded model in place, on `device`. A run and its trials both do this."""
     samples = workload.samples
     example = map_tensors(lambda x: x.to(device), samples.example(2))
     compress_measured(
-        model.to(device).eval(), recipe, samples.calibration(device), stats, example=example
+        model.to(device).eval(),
+        recipe,
+        samples.calibration(device),
+        stats,
+        example=example,
+        store=store,
     )
 
 
@@ -73,6 +81,7 @@ class Trials:
     _folder: Path
     _channel_stats: Callable[[], ChannelStats] | None = None
     _finetuning: TrialFinetuning | None = None
+    _sizes: FormatSizes | None = None
 
     def float_score(self) -> float:
         return float(
@@ -84,10 +93,16 @@ class Trials:
 
         def measure() -> tuple[int, float]:
             is_built = self._path(recipe).exists()
-            score = self._score(self.reloaded(recipe) if is_built else self._build(recipe))
+            model = self.reloaded(recipe) if is_built else self._build(recipe)
+            score = self._score(model)
+            if self._sizes:
+                return self._sizes.of_file(model, self._folder), score
             return self._path(recipe).stat().st_size, score
 
-        size, score = self._cache.get_or_measure(["trial", recipe.as_dict()], measure)
+        key = ["trial", recipe.as_dict()]
+        if self._sizes:
+            key.append(self._sizes.exporter.file_name)
+        size, score = self._cache.get_or_measure(key, measure)
         return size, score
 
     def size(self, recipe: OptimizationConfig) -> int:

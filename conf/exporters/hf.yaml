@@ -1,0 +1,2 @@
+hf:
+  _target_: runner_plugins.exporters.hf.HfExporter
