@@ -18,6 +18,7 @@ from runner.compression.tensor.calls import Inputs
 from runner.compression.tuning import tune
 from runner.console.progress import track
 from runner.errors import refuse
+from runner.system.resources import return_freed_memory
 
 log = logging.getLogger(__name__)
 # Hessians are measured for this many bytes of them at a time.
@@ -147,6 +148,7 @@ class _Fitter:
                 self.fit(weight, calibrator.pop_stats(weight))
             if store:
                 store.keep(chain, position, runner.outputs)
+            return_freed_memory()
         return True
 
 

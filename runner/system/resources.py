@@ -1,5 +1,7 @@
-"""How much memory and disk a job can get on this machine."""
+"""How much memory and disk a job can get on this machine, and giving memory back."""
 
+import ctypes
+import platform
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +17,12 @@ def memory_bytes() -> int:
     with suppress(OSError, ValueError):  # The file says "max" where there is no limit.
         return min(total, int(_CONTAINER_LIMIT.read_text(encoding="ascii")))
     return total
+
+
+def return_freed_memory() -> None:
+    """Have glibc hand back the holes in its heap. Small objects that live on would keep them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_disk_bytes(folder: Path) -> int:

@@ -1,5 +1,6 @@
 """Write a GGUF file one tensor at a time, and hold it against the model in llama.cpp."""
 
+import logging
 import platform
 import tempfile
 from collections import Counter
@@ -127,6 +128,7 @@ class _Contents:
 
 def _write(model: Any, path: Path) -> _Contents:
     gguf = require("gguf", "gguf")
+    logging.getLogger("gguf").setLevel(logging.WARNING)
     architecture = Architecture(model)
     contents = _Contents()
     writer = gguf.GGUFWriter(path, architecture.name, use_temp_file=True)

@@ -20,7 +20,7 @@ _TURN_SECONDS = 0.005
 _LEAST_ROUNDS = 6
 _MOST_ATTEMPTS = 3
 # A race that has taken this many seconds is not run again.
-_PATIENCE = 30.0
+_PATIENCE = 8.0
 # A steady speed-up has an interval whose ends are within this factor of each other.
 _STEADY_WIDTH = 1.1
 # A call that takes this many times its CPU time was waiting for a core.
