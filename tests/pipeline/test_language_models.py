@@ -68,6 +68,29 @@ def test_weights_in_memory_give_the_same_bytes_as_weights_on_disk(ended, job):
         assert (one.directory / "model.safetensors").read_bytes() == ended.packed
 
 
+KILLER = """
+import os
+from runner.compression.format.block_files import BlockFiles
+
+keep = BlockFiles.keep
+
+def keep_or_die(self, chain, position, outputs):
+    if position == 2 and os.environ.get("DIE"):
+        os.kill(os.getpid(), 9)
+    keep(self, chain, position, outputs)
+
+BlockFiles.keep = keep_or_die
+"""
+
+
+def test_a_kill_costs_one_block_and_changes_nothing(ended, project):
+    (project / "killer.py").write_text(KILLER)
+    words = (*ON_DISK, "exporters=[hf]", "plugins=[killer]", "output_root=killed")
+    run(project, *words, code=-9, DIE="1")
+    again = run(project, *words)
+    assert "Going on after model.layers.1" in again.output and again.packed == ended.packed
+
+
 def test_the_score_is_that_of_the_loaded_file(ended, project):
     ids = tiny.hf.AutoTokenizer.from_pretrained(project / "llama").encode(tiny.text())
     windows = torch.tensor(ids[-(len(ids) // 10) :]).unfold(0, 33, 32)
