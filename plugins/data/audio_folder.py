@@ -24,7 +24,7 @@ from ..models.hf.architecture import refuse_other_modality
 from .audio.clips import CLIPS, Clips, check_clips, load_extractor, read_transcripts, window_seconds
 from .folders import find_new_files, find_samples
 from .guides.sounds import sound_guide
-from .tabular.labels import Classes
+from .tabular.labels import Classes, is_classifier
 
 log = logging.getLogger(__name__)
 _DEFAULT_RATE = 16_000
@@ -57,21 +57,26 @@ class AudioFolder(DataSource):
         samples = find_samples(self.path, CLIPS, self.classes, self.pretrained)
         check_clips(samples.files, window)
 
-        kind: Literal["classification", "transcripts", "unlabelled"] = "classification"
+        class_names = samples.class_names
+        kind: Literal["classification", "transcripts", "unlabelled"] = "unlabelled"
         splits = [Clips(files, labels, rate, self.pretrained) for files, labels in samples.splits()]
-        if not samples.class_names:
-            said = read_transcripts(samples.files)
-            kind = "transcripts" if said else "unlabelled"
-            if said:
-                splits = [attrs.evolve(one, labels=[said[f] for f in one.files]) for one in splits]
+        # For a model that is no classifier, folders may be those of speakers.
+        needs_no_classes = self.pretrained and not is_classifier(self.pretrained)
+        said = read_transcripts(samples.files) if needs_no_classes or not class_names else None
+        if said:
+            kind = "transcripts"
+            class_names = None
+            splits = [attrs.evolve(one, labels=[said[f] for f in one.files]) for one in splits]
+        elif class_names:
+            kind = "classification"
         train, val, test = splits
         first_inputs, _ = test[0]
         log.info("%d clips, at %d Hz", len(samples.files), rate)
         info = DataInfo(
             kind=kind,
             input_shape=tuple(tensors(first_inputs)[0].shape),
-            num_outputs=len(samples.class_names or ()),
-            class_names=samples.class_names,
+            num_outputs=len(class_names or ()),
+            class_names=class_names,
             preprocessing={"sample_rate": rate, "feature_extractor": self.pretrained},
         )
         return Splits(train=train, val=val or None, test=test, info=info)

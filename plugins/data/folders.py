@@ -21,7 +21,7 @@ class FileType:
     """The files that count as samples. Messages call them `plural`, and show `example`.
 
     Attributes:
-        companions: the endings of files that may lie beside a sample, and are no strays.
+        companions: the endings of files that may share a sample's name, and are no strays.
     """
 
     plural: str
@@ -36,6 +36,7 @@ class FileType:
     def find(self, folder: Path, strays: list[str]) -> list[str]:
         """List such files in and below `folder`, in order. Other visible files go to `strays`."""
         files = []
+        others = []
         for entry in visible(folder):
             if entry.is_dir():
                 leads_up = entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())
@@ -43,7 +44,11 @@ class FileType:
                     files += self.find(entry, strays)
             elif entry.suffix.lower() in self.extensions:
                 files.append(str(entry))
-            elif entry.suffix not in self.companions:
+            else:
+                others.append(entry)
+        stems = {Path(file).with_suffix("") for file in files} if self.companions else set()
+        for entry in others:
+            if entry.suffix.lower() not in self.companions or entry.with_suffix("") not in stems:
                 strays.append(str(entry))
         return files
 

@@ -9,11 +9,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from runner.plugin_api import Layer
+from runner.plugin_api import Layer, PackedWeight
 
 BLOCK = 128
 _DAMPING = 0.01
-_LEAST_DAMPING = 1e-5
 _MAX_COLUMNS = 2**15  # a Hessian of 4 GiB
 
 
@@ -28,24 +27,20 @@ def unsupported_reason(layer: Layer, algorithm: str) -> str | None:
     return None
 
 
-def inverse_factor(hessian: Tensor, share_of_median: float | None = None) -> Tensor:
+def inverse_factor(hessian: Tensor, least_damping: float = _DAMPING) -> Tensor:
     """Return the upper triangular U for which `U.mT @ U` is the inverse of the damped Hessian.
 
     Both are [groups, columns, columns]. Damping keeps the inverse finite with dead inputs, or
     with fewer samples than columns. If no damping helps, U is the identity, which compensates
     for nothing.
 
-    The damping is a hundredth of the diagonal's mean, unless `share_of_median` is given.
+    `least_damping` is a share of the diagonal's mean.
     """
     mean_diagonal = hessian.diagonal(dim1=1, dim2=2).mean(dim=1)[:, None, None]
     mean_diagonal = mean_diagonal.masked_fill(mean_diagonal == 0, 1.0)
     # The Cholesky factor of the reversed matrix gives U with one inversion of a triangle.
     flipped = hessian.flip(1, 2).div_(mean_diagonal)
-    dampings = [_DAMPING, 10 * _DAMPING, 100 * _DAMPING]
-    if share_of_median is not None:
-        median = float(flipped.diagonal(dim1=1, dim2=2).flatten().sort().values.chunk(2)[0][-1])
-        dampings.insert(0, max(share_of_median * median, _LEAST_DAMPING))
-    for damping in dampings:
+    for damping in sorted({least_damping, _DAMPING, 10 * _DAMPING, 100 * _DAMPING}):
         flipped.diagonal(dim1=1, dim2=2).add_(damping)
         lower, failed = torch.linalg.cholesky_ex(flipped)
         if not failed.any():
@@ -96,3 +91,40 @@ def compensate(
         # The later blocks make up for the whole block's errors in one product.
         work_GCR[:, end:].baddbmm_(factor[:, start:end, end:].mT, errors_GBR, alpha=-1)
     return work_CR.T
+
+
+def gptq(
+    matrix: Tensor,
+    grid: PackedWeight,
+    hessian: Tensor,
+    mask: Tensor | None,
+    memo: dict[str, Tensor],
+) -> Tensor:
+    """Round `matrix` to the scales and zero points of `grid`, column by column.
+
+    The grid is fixed beforehand, so that the columns with the largest inputs can go first.
+    """
+    input_energy = hessian.diagonal(dim1=1, dim2=2).sum(dim=0)
+    order = input_energy.argsort(descending=True, stable=True)
+    if "gptq" not in memo:
+        memo["gptq"] = inverse_factor(hessian[:, order[:, None], order])
+
+    # The suffix GR marks [groups in a row, rows].
+    assert grid.scale is not None and grid.zero_point is not None
+    scale_GR = grid.scale.T.contiguous()
+    lowest_GR = -grid.zero_point.float().expand_as(grid.scale).T.contiguous()
+    highest_GR = lowest_GR + (2**grid.bits - 1)
+    columns = order.tolist()
+    group_size = grid.group_size or len(columns)
+
+    def round_column(position: int, block: Tensor) -> Tensor:
+        column = columns[position]
+        group = column // group_size
+        levels = (block[0] / scale_GR[group]).round_()
+        levels.clamp_(lowest_GR[group], highest_GR[group])
+        if mask is not None:
+            levels *= mask[:, column]
+        return levels.mul_(scale_GR[group])
+
+    rounded = compensate(matrix[:, order], memo["gptq"], round_column)
+    return rounded[:, order.argsort()]

@@ -27,8 +27,12 @@ _FINE_BITS = 7
 # Scales are searched for this many weights at a time, which stay in the cache.
 _SEARCH_VALUES = 2**16
 _SMALLEST_SCALE = 2**-24  # of float16
-# A share of the median input's energy. The mean would be that of a few massive activations.
-_DAMPING = 0.2
+# GPTQ trusts what calibration shows of the inputs only so far, or it would lose on any other kind
+# of text. Each input's energy is raised by this share of itself, and by this share of the median
+# one's. The mean would be that of a few massive activations.
+_OWN_DAMPING = 0.5
+_MEDIAN_DAMPING = 1.5
+_LEAST_DAMPING = 1e-5
 
 
 @attrs.frozen(eq=False)
@@ -117,7 +121,7 @@ class FixedGrid:
         order = _order_by_group(hessian.diagonal(dim1=1, dim2=2).sum(dim=0), size)
         key = f"gptq by groups of {size}"
         if key not in memo:
-            memo[key] = compensation.inverse_factor(hessian[:, order[:, None], order], _DAMPING)
+            memo[key] = _damped_factor(hessian[:, order[:, None], order])
         factor = memo[key]
         importance = factor.diagonal(dim1=1, dim2=2).pow(-2).mean(dim=0)[:, None]
         original_columns = order.tolist()
@@ -150,6 +154,14 @@ def fixed_grid(name: GridName, bits: int) -> FixedGrid:
         centres = (torch.arange(512) + 0.5) / 2 - 128
         nearest = torch.bucketize(centres, (levels[1:] + levels[:-1]) / 2)
         return FixedGrid(bits, levels, levels[nearest])
+
+
+def _damped_factor(hessian: Tensor) -> Tensor:
+    """Damp the Hessian in place, and return the factor of its inverse."""
+    energy = hessian.diagonal(dim1=1, dim2=2)
+    median = energy.sort(dim=1).values[:, energy.shape[1] // 2, None]
+    energy += _OWN_DAMPING * energy + _MEDIAN_DAMPING * median
+    return compensation.inverse_factor(hessian, _LEAST_DAMPING)
 
 
 def _order_by_group(energy: Tensor, size: int) -> Tensor:

@@ -161,7 +161,8 @@ class Quantize(Codec):
             return matrix
         self._update_ranges(matrix, state, momentum=1.0)
         if hessian is not None:
-            return self._gptq(matrix, state, hessian, evidence.memo)
+            grid = self._empty_weight(matrix, state)
+            return compensation.gptq(matrix, grid, hessian, state.mask, evidence.memo)
         return matrix
 
     def update(self, matrix: Tensor, state: State) -> None:
@@ -176,19 +177,22 @@ class Quantize(Codec):
         self._update_ranges(matrix, state, momentum)
 
     def encode(self, matrix: Tensor, state: State) -> PackedWeight:
+        return self._empty_weight(matrix, state).nearest(matrix)
+
+    def _empty_weight(self, matrix: Tensor, state: State) -> PackedWeight:
+        """Return the weight's present grid, as a packed weight without codes."""
+        shape = tuple(matrix.shape)
+        group_size = self._group_size(state.layer)
         if self._fixed:
-            scale = state["scale"].float().clone()
-            empty = self._fixed.empty(tuple(matrix.shape), scale, self._group_size(state.layer))
-            return empty.nearest(matrix)
+            return self._fixed.empty(shape, state["scale"].float().clone(), group_size)
         scale, zero_point = self._current_grid(state)
-        grid = PackedWeight(
-            shape=tuple(matrix.shape),
+        return PackedWeight(
+            shape=shape,
             bits=self.bits,
             scale=scale.detach(),
             zero_point=zero_point.to(torch.uint8),
-            group_size=self._group_size(state.layer),
+            group_size=group_size,
         )
-        return grid.nearest(matrix)
 
     def simulate(self, matrix: Tensor, state: State) -> Tensor:
         """Round `matrix` to the grid, for training.
@@ -300,35 +304,3 @@ class Quantize(Codec):
             least_error = torch.minimum(error, least_error)
         low *= best_factor
         high *= best_factor
-
-    def _gptq(
-        self, matrix: Tensor, state: State, hessian: Tensor, memo: dict[str, Tensor]
-    ) -> Tensor:
-        """Round `matrix` to the grid column by column, while later columns make up for the error.
-
-        The grid is fixed first, so that the columns with the largest inputs can go first.
-        """
-        input_energy = hessian.diagonal(dim1=1, dim2=2).sum(dim=0)
-        order = input_energy.argsort(descending=True, stable=True)
-        if "gptq" not in memo:
-            memo["gptq"] = compensation.inverse_factor(hessian[:, order[:, None], order])
-
-        # The suffix GR marks [groups in a row, rows].
-        scale, zero_point = self._current_grid(state)
-        scale_GR = scale.T.contiguous()
-        lowest_GR = -zero_point.expand_as(scale).T.contiguous()
-        highest_GR = lowest_GR + self._max_code
-        columns = order.tolist()
-        group_size = self.group_size or len(columns)
-
-        def round_column(position: int, block: Tensor) -> Tensor:
-            column = columns[position]
-            group = column // group_size
-            levels = (block[0] / scale_GR[group]).round_()
-            levels.clamp_(lowest_GR[group], highest_GR[group])
-            if state.mask is not None:
-                levels *= state.mask[:, column]
-            return levels.mul_(scale_GR[group])
-
-        rounded = compensation.compensate(matrix[:, order], memo["gptq"], round_column)
-        return rounded[:, order.argsort()]

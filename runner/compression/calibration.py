@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-import attrs
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -13,6 +12,7 @@ from torch.nn import functional
 from runner.compression.attached.shadow import input_of, transform_of
 from runner.compression.attached.weights import AttachedWeight
 from runner.compression.methods import CalibrationStats
+from runner.compression.shared_hessians import SharedHessians
 from runner.compression.tensor.batches import evaluating, refuse_single_batch, run_batch
 from runner.compression.tensor.calls import Inputs, main_output
 from runner.compression.tensor.packed import to_matrix
@@ -25,32 +25,10 @@ T = TypeVar("T")
 Loss = Callable[[Any], Tensor]
 # A convolution's input is unfolded into about this many values at a time.
 _PATCH_VALUES = 2**22
-# A block's Hessians are summed in strips of this many rows, which spares their lower halves.
-_STRIP = 192
 
 
 class _SeenEnoughError(Exception):
     """Ends a forward pass once the layers that are being measured have run."""
-
-
-@attrs.frozen(eq=False)
-class _LayerInput:
-    """One input as [rows, columns], and the weights that multiply it."""
-
-    rows: Tensor
-    readers: list[AttachedWeight]
-
-
-def _add_upper_product(total: Tensor | None, rows: Tensor) -> Tensor:
-    """Add the upper triangle of `rowsT rows` to `total`. What lies below it means nothing."""
-    columns = rows.shape[1]
-    if total is None:
-        total = rows.new_zeros(columns, columns)
-    with torch.autocast(rows.device.type, enabled=False):
-        for start in range(0, columns, _STRIP):
-            strip = slice(start, start + _STRIP)
-            total[strip, start:].addmm_(rows[:, strip].T, rows[:, start:])
-    return total
 
 
 def layer_groups(
@@ -142,32 +120,21 @@ class Calibrator:
         calls: Iterable[tuple[Padding, Callable[[], None]]],
     ) -> None:
         """Measure the Hessians of one block's weights. Layers with one input share theirs."""
-        inputs: list[_LayerInput] = []
-        sums: dict[tuple[AttachedWeight, ...], Tensor] = {}
+        shared = SharedHessians()
 
         def observe(weight: AttachedWeight, module: nn.Module, x: Tensor) -> None:
-            if weight.stack.layer.kind != "linear":
-                self._add_hessian(weight, module, x)
-                return
-            x = x.float().reshape(-1, weight.stack.layer.columns)
-            known = next((seen for seen in inputs if torch.equal(seen.rows, x)), None)
-            if known is None:
-                inputs.append(_LayerInput(x.clone(), [weight]))
+            if weight.stack.layer.kind == "linear":
+                shared.observe(weight, x)
             else:
-                known.readers.append(weight)
+                self._add_hessian(weight, module, x)
 
         with self._observing_inputs(weights, observe), torch.no_grad():
             for padding, run in calls:
                 self._padding.adopt(padding)
                 run()
-                for seen in inputs:
-                    readers = tuple(seen.readers)
-                    sums[readers] = _add_upper_product(sums.get(readers), seen.rows)
-                inputs.clear()
-
-        while sums:
-            readers, upper = sums.popitem()
-            self._share(readers, (upper.triu() + upper.triu(1).T)[None])
+                shared.end_batch()
+        for readers, hessian in shared.take():
+            self._share(readers, hessian)
 
     def _share(self, readers: Sequence[AttachedWeight], hessian: Tensor) -> None:
         memo: dict[str, Tensor] = {}

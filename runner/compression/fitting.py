@@ -26,9 +26,11 @@ _LAYER_GROUP_BYTES = 64 * 2**20
 
 
 class BlockStore(Protocol):
-    """Keeps finished blocks, so that a kill costs one. `folder` also takes temporary files."""
+    """Keeps finished blocks, so that a kill costs one."""
 
-    folder: Path
+    @property
+    def folder(self) -> Path:
+        """Where temporary files go too."""
 
     def finished(self, chain: Sequence[Block]) -> tuple[int, list[Sequence[Tensor]]]:
         """Count the chain's first blocks that are kept, and return the last one's outputs."""

@@ -26,7 +26,7 @@ def refuse_unsupported(
     """Refuse a plan that one of the exporters can't write, and name those that can."""
     if not any(map(_may_refuse, exporters.values())):
         return
-    weights = {}
+    weights: dict[str, tuple[Layer, PackedWeight]] = {}
     for target in plan.targets:
         weight = stand_in(target)
         weights |= {site.module: (site.layer, weight) for site in target.sites}

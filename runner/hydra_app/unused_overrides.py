@@ -20,7 +20,7 @@ from runner.runs.directory import directory_for
 
 _ANY_MODEL_TASK = (
     *("task", "run", "output_root", "plugins", "model", "data", "objective"),
-    *("resume.load", "resume.load_epoch"),
+    *("resume.load", "resume.load_epoch", "runtime.weights"),
 )
 _EXPORTERS = ("exporter", "exporters")
 # The keys that each task reads. `task=train` reads all but `predict` and `generate`.

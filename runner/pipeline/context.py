@@ -97,7 +97,7 @@ class Context:
 
         may_slim = bool(plan.slimming or (self.search_config and self.search_config.slimmer))
         refuse_unsupported(model, plan, self.exporters, may_slim=may_slim)
-        footprint.refuse_oversized(model, plan, self.settings, len(self.exporters), self.run.path)
+        footprint.refuse_oversized(model, plan, self.settings, self.exporters, self.run.path)
         return plan
 
     @cached_property

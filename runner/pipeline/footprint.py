@@ -20,6 +20,10 @@ from runner.workload.placement import COPIES_IN_MEMORY
 _WORKING_COPIES = 4
 # A packed weight that stays on disk is kept there decoded too, at a byte a code.
 _SPOOLED_BYTES = 1.125
+# The float model's file for the race: 16 bits a weight, and as much again while it is written.
+_FLOAT_FILE_BYTES = 4
+# An exporter that traces holds the float model in float32, and so does its runtime.
+_TRACED_COPIES = 2
 
 
 def memory_reason(
@@ -48,7 +52,11 @@ def memory_reason(
 
 
 def refuse_oversized(
-    model: nn.Module, plan: Plan, settings: Settings, exporter_count: int, folder: Path
+    model: nn.Module,
+    plan: Plan,
+    settings: Settings,
+    exporters: Mapping[str, Exporter],
+    folder: Path,
 ) -> None:
     """Compare the least that the run will need with what there is. It may need more."""
     is_on_disk = spool_of(model) is not None
@@ -62,7 +70,9 @@ def refuse_oversized(
     fix = "Give the largest layers a rule without gptq or sparsegpt."
     if not is_on_disk:
         memory += COPIES_IN_MEMORY * sum(weight.nbytes for weight in model.parameters())
-        fix = "A Hugging Face model can stay on disk instead: see runtime.weights."
+        if any(exporter.traces for exporter in exporters.values()):
+            memory += _TRACED_COPIES * 4 * sum(weight.numel() for weight in model.parameters())
+        fix = "With the exporters gguf and hf alone, a Hugging Face model can stay on disk."
     available = resources.memory_bytes()
     if memory > available:
         raise UserError(
@@ -70,9 +80,12 @@ def refuse_oversized(
             f"machine has {filesize.decimal(available)}. {fix}"
         )
 
-    disk = (1 + exporter_count) * plan.bytes
+    disk = (1 + len(exporters)) * plan.bytes
     if is_on_disk:
-        disk += int(_SPOOLED_BYTES * sum(map(_values, plan.targets)))
+        per_weight = _SPOOLED_BYTES
+        if any(exporter.backend for exporter in exporters.values()):
+            per_weight += _FLOAT_FILE_BYTES
+        disk += int(per_weight * sum(map(_values, plan.targets)))
     written = sum(file.stat().st_size for file in folder.glob("model.*") if file.is_file())
     room = resources.free_disk_bytes(folder) + written
     if disk > room:

@@ -39,7 +39,11 @@ def show_result(result: Result, directory: Path) -> None:
     if result.search:
         lines += result.search.summary
     lines += [f"Note: {text}" for text in _notes(result)]
-    lines += ["", _what_to_ship(result), "", "Files:"]
+    lines += ["", _what_to_ship(result)]
+    if result.unmeasured_files:
+        names = " and ".join(file.file for file in result.unmeasured_files)
+        lines.append(f"That compares only what was run here, so not {names}.")
+    lines += ["", "Files:"]
     lines += [f"  {directory / file.file}" for file in result.files]
     lines += [f"  {directory / file.file}" for file in result.unmeasured_files]
     lines.append(f"  {directory / 'result.json'}")

@@ -1,6 +1,5 @@
 """Score a model of speech by its word error rate."""
 
-import re
 import unicodedata
 
 import torch
@@ -20,13 +19,24 @@ from runner.workload.workload import Workload
 
 WER = "wer"
 _MOST_TOKENS = 256
-_WORD = re.compile(r"\w+(?:'\w+)*")
+# These scripts have no spaces, so each of their characters counts as a word.
+_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 
 
 def words_of(text: str) -> list[str]:
     """Split a text into words, without case or punctuation. Numbers stay as they are written."""
     plain = unicodedata.normalize("NFKC", text).casefold()
-    return _WORD.findall(plain.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
+    plain = plain.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    words = (word.strip("'") for word in "".join(map(_spaced, plain)).split())
+    return [word for word in words if word]
+
+
+def _spaced(character: str) -> str:
+    if character != "'" and unicodedata.category(character)[0] not in "LMN":
+        return " "
+    if unicodedata.name(character, "").startswith(_UNSPACED):
+        return f" {character} "
+    return character
 
 
 def word_errors(text: str, transcript: str) -> tuple[int, int]:

@@ -52,7 +52,10 @@ class Placement:
             return False
         reason = self.unsupported_reason()
         if reason is not None and self.setting == "disk":
-            raise UserError(f"runtime.weights=disk: the weights must be in memory, as {reason}.")
+            raise UserError(
+                f"runtime.weights=disk: they must be in memory, as {reason}. "
+                "Set runtime.weights=auto."
+            )
         if reason is not None and needed > available:
             raise UserError(
                 f"model: its {count:,} weights need at least {filesize.decimal(needed)} of memory, "

@@ -86,7 +86,7 @@ BlockFiles.keep = keep_or_die
 def test_a_kill_costs_one_block_and_changes_nothing(ended, project):
     (project / "killer.py").write_text(KILLER)
     words = (*ON_DISK, "exporters=[hf]", "plugins=[killer]", "output_root=killed")
-    run(project, *words, code=-9, DIE="1")
+    run(project, *words, code=-9, environment={"DIE": "1"})
     again = run(project, *words)
     assert "Going on after model.layers.1" in again.output and again.packed == ended.packed
 
@@ -128,7 +128,8 @@ def test_generate_writes_what_transformers_does_with_the_packed_model(ended, pro
         ((), "give either a text"),
         (("generate.prompt=a", "generate.file=hf"), "no runtime"),
         (("generate.prompt=a", "generate.file=model.onnx"), "none of this run's files"),
-        ((f"generate.prompt={'a-' * 64}",), "takes from 1 to 63"),
+        ((f"generate.prompt={'a-' * 64}",), "generate.prompt: it has 128 tokens"),
+        (("predict.input=text.txt",), "text.txt, line 1: it has"),
     ],
 )
 def test_generate_refuses(words, message, ended, project):
@@ -188,6 +189,8 @@ def test_a_run_too_large_for_the_disk_is_refused(job, monkeypatch):
         ("The cat, it\N{RIGHT SINGLE QUOTATION MARK}s here.", "the CAT it's here", (0, 4)),
         ("a x c d e", "a b c d", (2, 4)),
         ("", "a b", (2, 2)),
+        ("मेरा कुतुब", "मेरी किताब", (2, 2)),
+        ("我们好", "你们好。", (1, 3)),
         ("a b", "...", (2, 0)),
     ],
 )
@@ -197,11 +200,12 @@ def test_word_errors_ignore_case_and_punctuation(text, transcript, expected):
 
 def test_speech_with_transcripts_is_scored_by_its_word_error_rate(tmp_path):
     tiny_models.whisper(tmp_path / "whisper")
-    tiny_models.clips(tmp_path / "clips/train", 4)
-    tiny_models.clips(tmp_path / "clips/test", 3)
+    tiny_models.clips(tmp_path / "clips/train/anna", 4)
+    tiny_models.clips(tmp_path / "clips/test/anna", 3)
     said = "The film, good!"
-    for clip in tmp_path.glob("clips/*/*.wav"):
+    for clip in tmp_path.glob("clips/*/*/*.wav"):
         clip.with_suffix(".txt").write_text(said, encoding="utf-16")
+    (tmp_path / "clips/test/anna/0.txt").rename(tmp_path / "clips/test/anna/0.TXT")
     words = ("model=hf", "model.name=./whisper", "data=audio_folder", "data.path=clips")
     ended = run(tmp_path, *words, "optimization=llm_q8", "runtime.mode=default")
     assert "Skipped" not in ended.output
@@ -213,6 +217,6 @@ def test_speech_with_transcripts_is_scored_by_its_word_error_rate(tmp_path):
         errors = [word_errors(row["text"], said)[0] for row in csv.DictReader(file)]
     assert ended.result["exports"]["onnx"]["score"] == pytest.approx(sum(errors) / 9)
 
-    (tmp_path / "clips/test/1.txt").unlink()
+    (tmp_path / "clips/test/anna/1.txt").unlink()
     refused = run(tmp_path, *words, code=2)
     assert "1.txt: is missing" in refused.output

@@ -88,7 +88,7 @@ def _as_targets(labels: list[Any]) -> Tensor:
 
 def read_transcripts(files: list[str]) -> dict[str, str] | None:
     """Read `1.txt` beside `1.wav`, by clip. Return None if no clip has such a file."""
-    paths = {file: Path(file).with_suffix(TRANSCRIPT) for file in files}
+    paths = {file: _transcript_path(Path(file)) for file in files}
     missing = [path for path in paths.values() if not path.is_file()]
     if len(missing) == len(files):
         return None
@@ -97,7 +97,12 @@ def read_transcripts(files: list[str]) -> dict[str, str] | None:
             f"{missing[0]}: is missing. {len(missing)} of {len(files)} clips have no transcript. "
             "Give each clip one, or none."
         )
-    return {file: read_text(path) for file, path in paths.items()}
+    return {file: read_text(path, encoding_key=None) for file, path in paths.items()}
+
+
+def _transcript_path(clip: Path) -> Path:
+    in_capitals = clip.with_suffix(TRANSCRIPT.upper())
+    return in_capitals if in_capitals.is_file() else clip.with_suffix(TRANSCRIPT)
 
 
 def load_extractor(pretrained: str) -> Any:

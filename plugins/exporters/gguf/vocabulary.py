@@ -54,6 +54,10 @@ class Vocabulary:
         if not self._is_sentencepiece and self._splitter is None:
             known = ", ".join(_SPLITTERS.values())
             return f"its tokenizer splits text in another way than {known}"
+        for step in _steps(self.definition.get("normalizer"), "normalizers"):
+            marks_spaces = _SPACE in (step.get("prepend"), step.get("content"))
+            if step["type"] != "NFC" and not (marks_spaces and self._is_sentencepiece):
+                return f"its tokenizer first changes the text, by {step['type']}"
         return None
 
     def describe(self, writer: Any, size: int) -> None:
@@ -107,13 +111,21 @@ class Vocabulary:
 
     @property
     def _is_sentencepiece(self) -> bool:
-        return bool(self.definition["model"].get("byte_fallback")) and self._splitter is None
+        steps = _steps(self.definition.get("pre_tokenizer"), "pretokenizers")
+        only_marks_spaces = all(step["type"] == "Metaspace" for step in steps)
+        return bool(self.definition["model"].get("byte_fallback")) and only_marks_spaces
 
     @property
     def _splitter(self) -> str | None:
-        splitter = self.definition.get("pre_tokenizer") or {}
-        steps = splitter.get("pretokenizers", [splitter])
+        steps = _steps(self.definition.get("pre_tokenizer"), "pretokenizers")
         return _SPLITTERS.get(tuple(map(_step_name, steps)))
+
+
+def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    """List a part of a tokenizer, which is absent, one step, or a sequence under `key`."""
+    if part is None:
+        return []
+    return list(part.get(key, [part]))
 
 
 def _step_name(step: dict[str, Any]) -> str:

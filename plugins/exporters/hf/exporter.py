@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from runner.plugin_api import (
     Spool,
     StateEntry,
     UserError,
+    compressed_weights,
     layers_of,
     narrowest,
     require_extra,
@@ -31,8 +33,15 @@ from runner.plugin_api import (
 from ...models.kept_files import copy_files
 from ...models.shards import source_of, unlike_its_config_reason
 from . import packing
+from .check import check_schemes
 from .packing import Scheme
 
+# Many other architectures, such as T5, Falcon and OPT, read `weight` where a packed layer has none.
+MODEL_TYPES = (
+    *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt_neox"),
+    *("bert", "distilbert"),
+)
+_NOT_CHECKED = "compressed-tensors is not installed, so the weights were not read back."
 _NO_TABLES = (
     "The format has no tables, so a table's entries are stored as codes of 8 bits. For a smaller "
     "folder, use quantize.grid=signed."
@@ -61,6 +70,12 @@ class HfExporter(Exporter):
         reason = unlike_its_config_reason(model)
         if reason is not None:
             return reason
+        pretrained: Any = model
+        kind = pretrained.config.model_type
+        is_compressed = bool(weights) or next(compressed_weights(model), None) is not None
+        if is_compressed and kind not in MODEL_TYPES:
+            known = ", ".join(MODEL_TYPES)
+            return f'transformers is known to load packed weights for {known}, but not for "{kind}"'
         for name, (layer, weight) in weights.items():
             reason = packing.unsupported_reason(layer, weight)
             if reason is not None:
@@ -99,7 +114,12 @@ class HfExporter(Exporter):
             for name in names
         }
         notes = list(dict.fromkeys([_SAVES_BYTES_ONLY, *contents.notes]))
-        return ExportReport(kernels=kernels, unfused=contents.unfused, notes=notes, error=0.0)
+        error = 0.0
+        if find_spec("compressed_tensors"):
+            error = check_schemes(path / "model.safetensors", contents.modules, model)
+        else:
+            notes.append(_NOT_CHECKED)
+        return ExportReport(kernels=kernels, unfused=contents.unfused, notes=notes, error=error)
 
 
 @attrs.define

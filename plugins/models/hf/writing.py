@@ -45,10 +45,10 @@ class _GreedyGeneration(Generation):
 
     def prompt(self, text: str, *, chat: bool) -> Prompt:
         if self.main_input != "input_ids":
-            raise UserError("generate.prompt: this model reads no text. Give it predict.input.")
+            raise UserError("this model reads no text. Give its own inputs as predict.input.")
         tokenizer = self.tokenizer()
         if chat and not tokenizer.chat_template:
-            raise UserError("generate.chat: this model's tokenizer has no chat template.")
+            raise UserError("this model has no chat template. Set generate.chat=false.")
         if chat:
             message = {"role": "user", "content": text}
             text = tokenizer.apply_chat_template(
@@ -57,8 +57,7 @@ class _GreedyGeneration(Generation):
         tokens = tokenizer.encode(text, add_special_tokens=not chat, verbose=False)
         if not 0 < len(tokens) < self.positions:
             raise UserError(
-                f"generate.prompt: it has {len(tokens)} tokens, and this model takes from 1 to "
-                f"{self.positions - 1}."
+                f"it has {len(tokens)} tokens, and this model takes from 1 to {self.positions - 1}."
             )
         ids = as_batch(tokens)
         return self.prompts({"input_ids": ids, "attention_mask": torch.ones_like(ids)})[0]

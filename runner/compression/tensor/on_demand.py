@@ -44,7 +44,9 @@ class OnDemand(Tensor):
         spool: "Spool | None" = None,
     ) -> "OnDemand":
         with torch.inference_mode(False):
-            tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+            tensor = Tensor._make_wrapper_subclass(
+                cls, shape, dtype=dtype, device=torch.device(device)
+            )
         tensor._read = read
         tensor.spool = spool
         return tensor
@@ -118,12 +120,16 @@ class Spool:
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
 
+    @property
+    def folder(self) -> Path | None:
+        """Where the file lies; None for the system's temporary folder."""
+        if self._folder is None or not os.access(self._folder, os.W_OK):
+            return None
+        return self._folder
+
     @cached_property
     def _file(self) -> IO[bytes]:
-        folder = self._folder
-        if folder is not None and not os.access(folder, os.W_OK):
-            folder = None
-        file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
         weakref.finalize(self, file.close)
         return file
 

@@ -103,7 +103,7 @@ class Backends:
         generation = self.workload.layout.generation
         return Backend(
             name=name,
-            open_decoder=generation and partial(generation.in_torch, model),
+            open_decoder=partial(generation.in_torch, model) if generation else None,
             run=run,
             as_module=lambda: nullcontext(model),
             on_gpu=on_gpu,

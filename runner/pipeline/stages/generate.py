@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -10,8 +11,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from runner import registry
 from runner.compression.tensor.calls import OpenDecoder
-from runner.config.settings import GenerateSettings, Settings
+from runner.config.settings import Node, Settings
 from runner.console import print_message
 from runner.console.progress import track
 from runner.console.text import escape_line
@@ -45,6 +47,13 @@ def chosen_exporter(
     """Find the exporter of `generate.file`, by its name or its file's. None is the packed file."""
     if file in (None, run.packed.name):
         return None
+    # `task=export` may have written files that the run's config does not name.
+    exporters = dict(exporters)
+    for name in set(registry.exporters.names()) - set(exporters):
+        with suppress(UserError):  # Its library is not installed.
+            other = registry.exporters.get(name)()
+            if (run.path / other.file_name).exists():
+                exporters[name] = other
     by_name = {**exporters, **{exporter.file_name: exporter for exporter in exporters.values()}}
     if file not in by_name:
         known = suggest(file, [run.packed.name, *by_name])
@@ -79,7 +88,7 @@ def generate(
         open_decoder = file_decoder(exporter, session, generation, takes_mask)
 
     options = settings.generate
-    names, prompts = _prompts(generation, options, settings.predict.input, workload)
+    names, prompts = _prompts(generation, settings, workload)
     started = time.perf_counter()
     with torch.no_grad():
         written = [
@@ -104,19 +113,35 @@ def generate(
 
 
 def _prompts(
-    generation: Generation, options: GenerateSettings, path: str | None, workload: Workload
-) -> tuple[list[str], Iterator[Prompt]]:
-    """Return a name for each input, and their prompts."""
-    texts = [str(options.prompt)]
-    # Running text is read in windows, which no one would want continued.
-    reads_lines = options.chat or workload.data.info.kind == "language_model"
-    if path and not reads_lines:
+    generation: Generation, settings: Settings, workload: Workload
+) -> tuple[list[str], Iterable[Prompt]]:
+    """Return a name for each input, and their prompts. A text file has a prompt a line."""
+    path = settings.predict.input
+    chat = settings.generate.chat
+    if not path:
+        texts = {"generate.prompt": str(settings.generate.prompt)}
+    elif chat or Path(path).suffix.lower() == ".txt" or workload.data.info.kind == "language_model":
+        texts = _lines(Path(path), settings.data)
+    else:
         loader, names = read_new_inputs(path, workload.data)
         return names, (prompt for inputs, _ in loader for prompt in generation.prompts(inputs))
-    if path:
-        if not Path(path).is_file():
-            raise UserError(f'predict.input: "{path}" is no file. Give one with a prompt a line.')
-        texts = [line for line in read_text(Path(path)).splitlines() if line.strip()]
-        if not texts:
-            raise UserError(f"predict.input={path}: is empty. Write one prompt a line.")
-    return texts, iter([generation.prompt(text, chat=options.chat) for text in texts])
+
+    prompts = []
+    for place, text in texts.items():
+        try:
+            prompts.append(generation.prompt(text, chat=chat))
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from error
+    return list(texts.values()), prompts
+
+
+def _lines(path: Path, data: Node) -> dict[str, str]:
+    """Read the lines that are not blank, by their place."""
+    if not path.is_file():
+        raise UserError(f'predict.input: "{path}" is no file. Give one with a prompt a line.')
+    key = "data.encoding" if "encoding" in data else None
+    lines = read_text(path, encoding=data.get("encoding"), encoding_key=key).splitlines()
+    texts = {f"{path}, line {at}": line for at, line in enumerate(lines, start=1) if line.strip()}
+    if not texts:
+        raise UserError(f"predict.input={path}: is empty. Write one prompt a line.")
+    return texts

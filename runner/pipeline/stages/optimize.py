@@ -85,6 +85,7 @@ def _pack(
         with change_mode(RuntimeMode.DEFAULT):
             model = workload.models.load(baseline)
             store = BlockFiles(run.blocks, _key_of_blocks(run, baseline))
+            run.blocks.mkdir(exist_ok=True)
             compress_float(model, recipe, workload, fitter.trainers.device(), store=store)
     save_packed(model.cpu(), run.packed, workload.data)
 

@@ -17,6 +17,7 @@ from runner.pipeline.stages.export import backends_of, export, with_runtime
 from runner.pipeline.stages.token_race import TokenRace, race_tokens
 from runner.runs import contention
 from runner.runs.result import FailedExport, Note
+from runner.system.atomic import PARTIAL
 
 _ON_DISK = (
     "The weights stayed on disk. Times in torch leave out reading them, and the packed file ran "
@@ -45,7 +46,9 @@ def race(
     seconds: float = 0.25,
 ) -> RaceResult:
     """Race `contestants` against the float model, in torch and in each exporter's runtime."""
-    with tempfile.TemporaryDirectory() as scratch:
+    # A large model's float file goes where its weights wait. A run clears it away after a kill.
+    spool = spool_of(float_model)
+    with tempfile.TemporaryDirectory(PARTIAL, ".", spool.folder if spool else None) as scratch:
         exporters = with_runtime(exporters)
         exports = export(float_model, Path(scratch), exporters, backends, " in float, to time it")
         on_gpu = backends.mode == RuntimeMode.GPU
@@ -65,7 +68,7 @@ def race(
         if isinstance(file, FailedExport)
     ]
     notes += tokens.notes
-    if spool_of(float_model):
+    if spool:
         notes.append(Note(_ON_DISK))
     if contended:
         notes.append(Note(contention.NOTE, "contended"))

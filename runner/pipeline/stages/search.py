@@ -23,6 +23,7 @@ from runner.pipeline.stages.finetune import is_finetuned
 from runner.pipeline.stages.search_finetuning import PlannedFinetuning, plan_finetuning
 from runner.pipeline.stages.search_sizes import FormatSizes
 from runner.pipeline.stages.search_space import SpaceMeasurer
+from runner.pipeline.stages.search_strategy import spend_budget
 from runner.pipeline.stages.trial_races import TrialRaces
 from runner.pipeline.stages.trials import TrialFinetuning, Trials
 from runner.runs.checkpoints.decision import CheckpointInfo
@@ -31,10 +32,8 @@ from runner.runs.result import Result
 from runner.search import budget_check, record
 from runner.search.allocation import OptionTable
 from runner.search.budget import Budget
-from runner.search.budget_search import SearchResult, within_bytes, within_drop
 from runner.search.cache import MeasurementCache
 from runner.search.config import SearchConfig
-from runner.search.speed.strategy import Finetuner, search_speed
 from runner.search.speed.table import TimedTable
 from runner.search.units import uncovered_units
 from runner.training.fitter import Fitter
@@ -43,10 +42,6 @@ from runner.workload.origin import original_bytes
 from runner.workload.workload import Workload
 
 log = logging.getLogger(__name__)
-
-# Fine-tuning moves the codes' entropy, and with it the file's size.
-_ROOM_FOR_FINETUNING = 0.02
-_LEAST_FIRST_DIVERGENCE = 1e-4
 
 
 @attrs.frozen
@@ -209,7 +204,13 @@ class RecipeSearch:
             score=score,
             float_score=float_score,
         )
-        found = self._search_budget(attempts, planned, other_bytes)
+        found = spend_budget(
+            attempts,
+            planned,
+            is_fast=self.config.is_fast,
+            other_bytes=other_bytes,
+            is_finetuned_later=is_finetuned(self.own_rules),
+        )
         finetune = planned.config if planned and found.chosen.finetuned else None
         recipe = space.recipe(found.chosen.choice, finetune)
 
@@ -301,44 +302,3 @@ class RecipeSearch:
         if wants_file and self.exporters and races.float_time.file:
             return races
         return None
-
-    def _search_budget(
-        self, attempts: Attempts, planned: PlannedFinetuning | None, other_bytes: float
-    ) -> SearchResult:
-        budget = attempts.budget
-        table = attempts.space.table
-        # For a perplexity, the divergence is about the share by which it grows.
-        share = (budget.max_drop or 0.0) / (abs(attempts.float_score) or 1.0)
-        start = min(max(share, _LEAST_FIRST_DIVERGENCE), 1.0)
-
-        if self.config.is_fast:
-            assert isinstance(table, TimedTable) and attempts.races
-            finetuner = None
-            if planned:
-                finetuned_attempt = partial(attempts, finetune=planned.config)
-                finetuner = Finetuner(finetuned_attempt, planned.most_recipes)
-            return search_speed(
-                table,
-                attempts,
-                finetuner,
-                budget,
-                start=start,
-                float_ms=attempts.races.float_time.ms,
-                resolution=attempts.trials.resolution([attempts.float_score]),
-            )
-
-        if budget.max_drop is not None:
-            goal = {"size": "bytes", "latency": "layer_ms"}[budget.minimize]
-            max_bytes = budget.max_bytes or math.inf
-            return within_drop(
-                table, attempts, budget.max_drop, start=start, goal=goal, max_bytes=max_bytes
-            )
-
-        assert budget.max_bytes is not None
-        options = attempts.space.options
-        if is_finetuned(self.own_rules):
-            tighter = int(budget.max_bytes * (1 - _ROOM_FOR_FINETUNING))
-            found = within_bytes(options, attempts, tighter, overhead_bytes=other_bytes)
-            if found.met:
-                return found
-        return within_bytes(options, attempts, budget.max_bytes, overhead_bytes=other_bytes)

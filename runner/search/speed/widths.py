@@ -98,7 +98,7 @@ class WidthProber:
         One ratio would not do for all. A network's last stage has few positions to learn from, and
         its errors add up in the pooling: in ResNet-50 its ratio is 100 times that of the others.
         """
-        ratios = {}
+        ratios: dict[str, float] = {}
         bands = np.array_split(list(errors), min(_BANDS, len(errors)))
         for band in track(bands, "Probing bands of layers"):
             widths = {name: _nearest(errors[name], target) for name in band.tolist()}

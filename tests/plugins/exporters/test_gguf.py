@@ -129,6 +129,21 @@ def test_without_llama_cpp_the_file_is_written_and_said_not_to_be_run(tmp_path, 
     assert exporter.backend is None and "neither run" in report.notes[-1]
 
 
+def test_a_tokenizer_that_changes_the_text_is_refused(tmp_path):
+    folder = tiny.save(tmp_path / "llama")
+    backend = tiny.hf.AutoTokenizer.from_pretrained(folder).backend_tokenizer
+    backend.normalizer = tiny.tokenizers.normalizers.Lowercase()
+    tiny.hf.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+    assert "by Lowercase" in GgufExporter().unsupported_reason(tiny.load(folder), {})
+
+
+@needs_llama
+def test_a_sliding_window_limits_the_context_and_the_check(tmp_path):
+    model = tiny.load(tiny.save(tmp_path / "m", "mistral", sliding_window=8))
+    report = GgufExporter().export(model, tiny.tokens(), [], tmp_path / "m.gguf")
+    assert "the context is 8 tokens" in report.notes[0] and report.error < 0.04
+
+
 def test_a_slimmed_model_is_refused(tmp_path):
     model = tiny.load(tiny.save(tmp_path / "llama", use_cache=False))
     runner.compress(model, everywhere(slim={"keep": 0.5}), [tiny.tokens()])

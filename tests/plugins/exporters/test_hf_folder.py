@@ -5,6 +5,9 @@ import torch
 
 import runner
 from runner.errors import UserError
+from runner.exporting.check import WrongOutputsError
+from runner_plugins.exporters.hf import packing
+from runner_plugins.exporters.hf.exporter import MODEL_TYPES
 from tests.compression.zoo import everywhere
 from tests.plugins.models import language_models as tiny
 
@@ -35,9 +38,31 @@ def test_from_pretrained_gives_the_very_logits(settings, tied, smaller, tmp_path
     assert before / (folder / "model.safetensors").stat().st_size > smaller
 
 
-def test_gpt2s_layers_are_refused(tmp_path):
+@pytest.mark.parametrize("kind", MODEL_TYPES)
+def test_each_listed_architecture_loads(kind, tmp_path):
+    sizes = tiny.SIZES | {"num_hidden_layers": 1, "head_dim": 16, "pad_token_id": 0}
+    config = tiny.hf.AutoConfig.for_model(kind, **sizes)
+    loader = tiny.hf.AutoModelForCausalLM
+    if "bert" in kind:
+        loader = tiny.hf.AutoModelForSequenceClassification
+    model = runner.compress(loader.from_config(config).eval(), everywhere(quantize={"bits": 4}))
+    folder = runner.export(model, tiny.tokens(), tmp_path / "hf", exporter="hf")
+    with torch.no_grad():
+        actual = loader.from_pretrained(folder)(tiny.tokens()).logits
+        torch.testing.assert_close(actual, model(tiny.tokens()).logits)
+
+
+def test_another_architecture_is_refused(tmp_path):
     model = tiny.load(tiny.save(tmp_path / "gpt2", "gpt2"))
     runner.compress(model, everywhere(quantize={"bits": 8}))
-    with pytest.raises(UserError, match=r"c_attn.*no Linear"):
+    with pytest.raises(UserError, match='not for "gpt2"'):
         runner.export(model, tiny.tokens(), tmp_path / "hf", exporter="hf")
     assert not (tmp_path / "hf").exists()
+
+
+def test_wrongly_packed_codes_fail_the_check(tmp_path, monkeypatch):
+    pack = packing._as_words
+    monkeypatch.setattr(packing, "_as_words", lambda codes, bits: pack(codes.flip(1), bits))
+    model = runner.compress(tiny.load(tiny.save(tmp_path / "m")), everywhere(quantize={"bits": 4}))
+    with pytest.raises(WrongOutputsError, match="q_proj"):
+        runner.export(model, tiny.tokens(), tmp_path / "hf", exporter="hf")
