@@ -9,6 +9,7 @@ from torch import Tensor
 
 from runner.plugin_api import Inputs, in_type_of, map_tensors, require
 
+from .attention import attention_without_copies
 from .generation import named_inputs
 
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
@@ -82,5 +83,6 @@ def call_with_cache(model: Any, inputs: Inputs, past: list[Tensor]) -> tuple[Ten
         own.layers[layer].keys = keys
         own.layers[layer].values = values
     named = named_inputs(model.main_input_name, inputs)
-    logits = model(**named, **{str(cache_argument(model)): cache}, use_cache=True)["logits"]
+    with attention_without_copies():
+        logits = model(**named, **{str(cache_argument(model)): cache}, use_cache=True)["logits"]
     return logits, [tensor for layer in own.layers for tensor in (layer.keys, layer.values)]

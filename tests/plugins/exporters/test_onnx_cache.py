@@ -8,6 +8,7 @@ from torch import nn
 import runner
 from runner.workload.model_task import model_task
 from runner_plugins.exporters.onnx import OnnxExporter, files
+from runner_plugins.models.hf.generation import named_inputs
 from runner_plugins.models.hf.model import load
 from tests.compression.zoo import everywhere, normal
 from tests.plugins.models import language_models, tiny_models
@@ -32,16 +33,25 @@ def assert_steps_match(open_decoder, context, tokens, expected):
     torch.testing.assert_close(decode(tokens[3:], 3), expected[-1], atol=2e-3, rtol=2e-3)
 
 
-@pytest.mark.parametrize(("kind", "form"), [("llama", lambda ids: ids), ("gpt2", with_mask)])
+def padded_left(ids):
+    mask = torch.ones_like(ids)
+    mask[1:, :2] = 0
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+@pytest.mark.parametrize(("kind", "form"), [("llama", lambda ids: ids), ("gpt2", padded_left)])
 @torch.no_grad()
 def test_a_causal_file_answers_with_its_cache_and_without(kind, form, path):
     model = load(language_models.save(path.parent / kind, kind, num_hidden_layers=2))
     ids = language_models.tokens(3, 9)
     session, open_decoder = opened(model, form(ids[:2, :6]), path)
-    expected = model(ids)["logits"]
+    expected = model(**named_inputs("input_ids", form(ids)))["logits"]
     torch.testing.assert_close(session(form(ids))[0], expected, atol=2e-3, rtol=2e-3)
     assert_steps_match(open_decoder, None, ids[0].tolist(), expected[0])
-    assert "past_key_values.1.value" in [value.name for value in onnx.load(path).graph.input]
+    graph = onnx.load(path).graph
+    assert "past_key_values.1.value" in [value.name for value in graph.input]
+    readers = [node.op_type for node in graph.node if "present.1.value" in node.input]
+    assert "MatMul" in readers, "the cache is copied before it is read"
     assert [file.name for file in path.parent.glob("*.onnx*")] == [path.name]
 
 
