@@ -26,9 +26,10 @@ def machine(monkeypatch):
 
         return run
 
-    fake = SimpleNamespace(perf_counter=lambda: clock.wall, process_time=lambda: clock.cpu)
+    fake = SimpleNamespace(perf_counter=lambda: clock.wall)
     monkeypatch.setattr(timing, "perf_counter", fake.perf_counter)
     monkeypatch.setattr(speedup, "time", fake)
+    monkeypatch.setattr(speedup, "process_time", lambda: clock.cpu)
     clock.work = work
     return clock
 
@@ -58,6 +59,12 @@ def test_a_race_that_stays_unsteady_is_timed_again_and_flagged(machine, seconds,
     contestants = {"float": machine.work(seconds, waiting), "ours": machine.work([0.03])}
     assert speedup.compare(contestants, ["float"], threads=1).speeds["ours"].unsteady
     assert machine.wall > 1.5
+
+
+def test_a_long_race_is_not_timed_again(machine):
+    contestants = {"float": machine.work([1.0, 2.0]), "ours": machine.work([1.0])}
+    assert speedup.compare(contestants, ["float"], threads=1).speeds["ours"].unsteady
+    assert machine.wall < 20, "a call to warm up and six rounds take 17 s"
 
 
 @pytest.mark.parametrize("count", [6, 7, 9, 20, 101, 1500])
