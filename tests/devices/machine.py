@@ -42,6 +42,7 @@ def simulated(kind):
         for target, value in hardware.items():
             undo.enter_context(mock.patch(target, value, create=True))
         undo.enter_context(mock.patch("torch.onnx.export", _without_rules(torch.onnx.export)))
+        undo.enter_context(mock.patch("torch.Tensor._make_wrapper_subclass", rules.make_wrapper))
         undo.enter_context(rules)
         yield rules.device
 

@@ -22,6 +22,7 @@ _SHAPED_LIKE = {"view_as", "expand_as", "reshape_as"}
 _NO_CPU_SCALARS = {"stack", "cat", "equal"}
 _NEVER_DETERMINISTIC = {"cumsum", "cumsum_", "histc", "kthvalue"}
 _RANDOM = ("rand", "dropout", "bernoulli", "normal", "uniform", "multinomial")
+_make_wrapper = Tensor._make_wrapper_subclass
 
 
 def is_marked(tensor):
@@ -68,6 +69,12 @@ class PlacementRules(TorchFunctionMode):
         if name in ("numpy", "__array__") and is_marked(args[0]) and not kwargs.get("force"):
             raise TypeError(f"can't convert {self.device} device type tensor to numpy")
         return self._compute(name, function, args, kwargs)
+
+    def make_wrapper(self, cls, *args, device=None, **kwargs):
+        """Stands in for `Tensor._make_wrapper_subclass`, which no mode is asked about."""
+        on_gpu = device is not None and torch.device(device).type == self.device.type
+        wrapper = _make_wrapper(cls, *args, device="cpu" if on_gpu else device, **kwargs)
+        return self._placed(wrapper, on_gpu)
 
     def _attribute(self, getter, tensor):
         value = getter(tensor)

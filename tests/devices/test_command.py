@@ -22,6 +22,7 @@ CANDIDATES = (
     "[{quantize: {bits: 4, algorithm: gptq}}, {palettize: {bits: 4}}, "
     "{quantize: {bits: 8, activation_bits: 8}}, {prune: {sparsity: 0.5, algorithm: sparsegpt}}]"
 )
+WEIGHTS = {"llm_q4": "disk", "llm_q5": "memory", "llm_q8": "auto"}
 # What each preset must do, beside fitting its methods.
 WORK = {
     "auto": {"calibration", "compensation", "kmeans", "probes", "estimates"},
@@ -32,6 +33,8 @@ WORK = {
     "int4_round": set(),
     "int8": {"calibration"},
     "llm_int4": {"calibration", "compensation"},
+    "llm_q4": {"blocks", "compensation"},
+    "llm_q5": {"blocks", "compensation"},
     "palette2_dkm": {"kmeans", "training"},
     "palette4": {"kmeans"},
     "prune": {"training"},
@@ -72,6 +75,15 @@ def preset_arguments(preset, folder):
         model = ("model=hf_causal_lm", f"model.name={language_model(folder / 'gpt')}")
         data = ("data=text", "data.path=text.txt", "data.length=8")
         return ("optimization=llm_int4", *model, *data, *SHORT, *PACK_ONLY)
+    if preset.startswith("llm_q"):
+        from tests.plugins.models import language_models
+
+        (folder / "story.txt").write_text(language_models.text(), encoding="utf-8")
+        name = language_models.save(folder / preset, num_hidden_layers=2)
+        model = ("model=hf", f"model.name={name}", f"runtime.weights={WEIGHTS[preset]}")
+        data = ("data=text", "data.path=story.txt", "data.length=8", "calibration.batches=2")
+        few = ("trainer.limit_val_batches=1", "trainer.limit_test_batches=1")
+        return (f"optimization={preset}", *model, *data, *few, *PACK_ONLY)
     arguments = (f"optimization={preset}", *TINY, *PACK_ONLY)
     if preset == "auto":
         return (
