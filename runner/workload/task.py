@@ -148,8 +148,8 @@ class TaskFinder:
     def _find_axis(self, outputs: Tensor) -> int:
         """A data source knows the number of classes. A data module's targets show their axis."""
         info = self._data.info_if_known
-        has_classes = info is not None and info.num_outputs and info.kind != "regression"
-        if outputs.ndim < 3 or info is None or not has_classes:
+        without_classes = ("regression", "unlabelled", "transcripts")
+        if outputs.ndim < 3 or info is None or info.kind in without_classes:
             return class_axis(outputs)
         if self._data.source is None:
             targets = tensors(self._layout.split(self._data.first_batch)[1])[0]

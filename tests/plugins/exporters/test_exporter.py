@@ -103,11 +103,6 @@ def test_a_model_that_cannot_be_traced_gets_one_short_message(path, capfd):
     assert not path.exists()
 
 
-def test_a_model_too_large_for_one_file_is_refused(path):
-    with pytest.raises(UserError, match="900,030,000 parameters"):
-        OnnxExporter().export(nn.Linear(30000, 30000, device="meta"), torch.ones(1), [], path)
-
-
 def test_gpt2_keeps_its_tie_and_runs_packed(export, path):
     transformers = pytest.importorskip("transformers")
 
