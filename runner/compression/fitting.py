@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from runner.compression.attached.stack import due_sparsities
 from runner.compression.attached.weights import AttachedWeight, attached_weights, freeze
-from runner.compression.blocks import Block, ChainRunner, find_chains
+from runner.compression.block_chains import Block, ChainRunner, find_chains
 from runner.compression.calibration import Calibrator, Loss, layer_groups
 from runner.compression.methods import CalibrationStats
 from runner.compression.tensor.calls import Inputs

@@ -4,7 +4,7 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
-from runner.compression import blocks, calibration
+from runner.compression import block_chains, calibration
 from runner.compression.attached.stack import Stack
 from runner.compression.slimming.moments import Moments
 from runner.compression.tensor.calls import tensors
@@ -38,7 +38,7 @@ def _watch(work, owner, name):
 _watch("training", Supervised, "training_step")
 _watch("prediction", predict, "call")
 _watch("calibration", calibration, "run_batch")
-_watch("blocks", blocks._Arguments, "filled")
+_watch("blocks", block_chains._Arguments, "filled")
 _watch("fitting", Stack, "fit")
 _watch("fitting", Moments, "add")
 _watch("compensation", compensation, "inverse_factor")

@@ -10,7 +10,7 @@ from torch import Tensor
 from runner.compression.attached.report import ModuleStatus, set_status, status_fields
 from runner.compression.attached.shadow import latent, stacks_of, transform_of
 from runner.compression.attached.weights import hold, install
-from runner.compression.blocks import Block
+from runner.compression.block_chains import Block
 from runner.compression.format import manifest as container
 from runner.compression.format.manifest import Manifest, ModuleRecord
 from runner.compression.format.storage import as_tensor, decode_weight, encode_weight

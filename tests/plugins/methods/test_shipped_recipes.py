@@ -20,14 +20,15 @@ CONF = Path(runner_conf.__file__).parent
 PRESETS = sorted(file.stem for file in CONF.glob("optimization/*.yaml"))
 EXPERIMENTS = sorted(file.stem for file in CONF.glob("experiment/*.yaml"))
 # The other presets are planned against the default model.
-PRESET_MODELS = {"binary": "binary_cnn", "llm_int4": "hf_causal_lm"}
+PRESET_MODELS = {name: "hf_causal_lm" for name in PRESETS if name.startswith("llm_")}
+PRESET_MODELS["binary"] = "binary_cnn"
 
 
 def tiny_hub_model(name):
     """Build a narrow random model with the architecture and the module names of a hub model."""
     hf = pytest.importorskip("transformers")
     if name == "distilbert/distilgpt2":
-        sizes = {"n_embd": 8, "n_layer": 6, "n_head": 1, "n_positions": 16, "vocab_size": 12}
+        sizes = {"n_embd": 32, "n_layer": 6, "n_head": 1, "n_positions": 16, "vocab_size": 12}
         return hf.GPT2LMHeadModel(hf.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes))
     if name == "distilbert/distilbert-base-uncased-finetuned-sst-2-english":
         sizes = {"dim": 8, "hidden_dim": 8, "n_layers": 6, "n_heads": 1, "vocab_size": 12}
