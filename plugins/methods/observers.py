@@ -15,10 +15,13 @@ _BINS = 2048
 
 
 class DynamicInput(InputTransform):
-    """Quantize each batch on its own range, whenever `active(progress)` is true."""
+    """Quantize each batch, or each token, on its own range, whenever `active(progress)` is true."""
 
-    def __init__(self, active: Callable[[float], bool]) -> None:
-        super().__init__(PackedInput(kind="dynamic"))
+    def __init__(self, active: Callable[[float], bool], per_token: bool = False) -> None:
+        if per_token:
+            super().__init__(PackedInput(kind="token", zero_point=128))
+        else:
+            super().__init__(PackedInput(kind="dynamic"))
         self._active = active
 
     def forward(self, x: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ class Quantize(Codec):
     algorithm: Literal["round", "gptq"] = "round"
     learn_scale: bool = False
     activation_bits: Literal[8] | None = None
-    dynamic: bool = False
+    dynamic: bool | Literal["token"] = False
     activation_range: RangeRule = "minmax"
     milestones: Milestones = Milestones()
     grid: GridName | None = None
@@ -91,7 +91,10 @@ class Quantize(Codec):
         if self.group_size and not self.per_channel:
             raise UserError("group_size splits a channel, so it needs per_channel: true.")
         if self.dynamic and not self.activation_bits:
-            raise UserError("dynamic: true applies to activations. Add activation_bits: 8.")
+            raise UserError(
+                f"dynamic: {str(self.dynamic).lower()} applies to activations. "
+                "Add activation_bits: 8."
+            )
 
     def needs(self) -> set[Need]:
         needs: set[Need] = set()
@@ -102,11 +105,16 @@ class Quantize(Codec):
         return needs
 
     def objection(self, layer: Layer) -> str | None:
+        if self.dynamic == "token" and "convolution" in layer.kind:
+            return "dynamic: token is for linear layers, since a convolution has no tokens"
         if self.algorithm == "gptq":
             return compensation.unsupported_reason(layer, "gptq")
         return None
 
     def substitute(self, layer: Layer) -> Self:
+        if self.dynamic == "token" and "convolution" in layer.kind:
+            whole_batch = attrs.evolve(self, dynamic=True)
+            return whole_batch.substitute(layer) if whole_batch.objection(layer) else whole_batch
         return attrs.evolve(self, algorithm="round")
 
     def shared(self) -> dict[str, Any]:
@@ -129,7 +137,7 @@ class Quantize(Codec):
         if not self.activation_bits:
             return None
         if self.dynamic:
-            return DynamicInput(self.active)
+            return DynamicInput(self.active, per_token=self.dynamic == "token")
         return StaticInput(self.activation_range, self.observing, self.active)
 
     def side_bytes(self, layer: Layer) -> int:

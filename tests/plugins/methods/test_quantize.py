@@ -154,3 +154,12 @@ def test_learned_scales_get_the_gradient_of_torchs_lsq():
 def test_settings_that_contradict_each_other_are_refused(options):
     with pytest.raises(UserError, match=next(iter(options))):
         runner.ModuleOptimizationConfig(quantize=options)
+
+
+def test_each_token_gets_its_own_scale_and_a_convolution_one_range():
+    model = nn.Sequential(nn.Conv1d(3, 3, 1), nn.Linear(8, 4))
+    rule = {"quantize": {"activation_bits": 8, "dynamic": "token"}}
+    runner.compress(model, {"global_config": rule})
+    assert [weight.input.kind for weight in compressed_weights(model)] == ["dynamic", "token"]
+    x = torch.randn(2, 8) * torch.tensor([[1.0], [1000.0]])
+    torch.testing.assert_close(model[1](x)[:1], model[1](x[:1]))
