@@ -1,6 +1,7 @@
 # Searches for a rule for each module. Rules under module_name_configs and module_type_configs
 # stay as they are given.
 max_drop: null  # in the score's units; with no budget at all, 1% of the float model's score
+confidence: null  # that max_drop holds on new data; null is 0.9, and 0.5 leaves no margin
 max_bytes: null  # of the packed file
 minimize: size  # or latency
 

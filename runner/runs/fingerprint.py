@@ -28,6 +28,8 @@ _DEFAULTS = {
     for field in attrs.fields(Settings)
     if attrs.has(type(field.default)) or field.name == "compile"
 }
+# Released presets have gained these keys, as null.
+_LATER_KEYS = ("optimization.confidence",)
 _DIGEST = re.compile(r" ?\((code|content) [0-9a-f]{16}\)$")
 
 
@@ -90,7 +92,7 @@ def _deciding_values(settings: Settings) -> Identity:
     found = {}
     for key, value in flatten(attrs.asdict(settings, recurse=False)):
         is_default = key in defaults and defaults[key] == value
-        is_absent = value is None and not _under(key, explicit)
+        is_absent = value is None and (key in _LATER_KEYS or not _under(key, explicit))
         is_empty_group = "." not in key and value in ({}, [])
         if not (_under(key, neutral) or is_default or is_absent or is_empty_group):
             found[key] = value

@@ -200,6 +200,7 @@ class BudgetCheck:
     Attributes:
         drop: of the packed model, on validation data.
         speedup: of the file whose speed the search aimed at, if it did.
+        confidence: that the drop keeps `max_drop` on all data like the validation split.
     """
 
     max_drop: float | None
@@ -210,6 +211,7 @@ class BudgetCheck:
     drop: float | None
     speedup: float | None = None
     noise: float | None
+    confidence: float | None = None
     summary: list[str]
 
 

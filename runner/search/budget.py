@@ -1,6 +1,7 @@
 """The limits that a search has to keep, and what to tell the user about them."""
 
 import math
+from statistics import NormalDist
 
 import attrs
 
@@ -8,6 +9,8 @@ from runner.search.budget_search import Trial
 
 # Two races of one file differ by a few percent, and the run's last race has to show the speed too.
 RACE_MARGIN = 1.04
+# However small the validation set, a recipe may spend the rest of the allowed drop.
+_LARGEST_MARGIN = 0.75
 
 
 @attrs.frozen(kw_only=True)
@@ -45,15 +48,32 @@ class Budget:
                 found.append(f"the speed is {speedup:.2f}x, under {self.min_speedup:.4g}x")
         return found
 
-    def noise_warnings(self, noise: float | None) -> list[str]:
-        """Warn if the drop's standard error, `noise`, is too large to tell that the limit holds."""
+    def margin(self, noise: float | None, confidence: float) -> float:
+        """Return how much of the drop to leave unspent, if its standard error is `noise`."""
+        if self.max_drop is None or noise is None:
+            return 0.0
+        return min(NormalDist().inv_cdf(confidence) * noise, _LARGEST_MARGIN * self.max_drop)
+
+    def confidence(self, drop: float, noise: float | None) -> float | None:
+        """Return how sure it is that the drop on all data of this kind keeps the limit."""
+        if self.max_drop is None or noise is None:
+            return None
+        if noise == 0:
+            return float(drop <= self.max_drop)
+        return NormalDist(drop, noise).cdf(self.max_drop)
+
+    def noise_warnings(self, drop: float, noise: float | None, wanted: float) -> list[str]:
+        """Warn if the drop's standard error is too large to tell that the limit holds.
+
+        It is not, if the recipe has left the margin that the `wanted` confidence asks for.
+        """
         assert self.max_drop is not None
-        if noise is None:
-            why = "its noise can't be told"
-        elif 2 * noise > self.max_drop:
+        why = "its noise can't be told"
+        if noise is not None:
+            reached = self.confidence(drop, noise) or 0.0
+            if 2 * noise <= self.max_drop or 0.5 < wanted <= reached:
+                return []
             why = f"the drop is uncertain by {2 * noise:.2g}"
-        else:
-            return []
         return [
             f"The validation set is too small for a budget of {self.max_drop:.4g}: {why}. On new "
             "data the drop may be larger. Give it more samples, or raise optimization.max_drop."

@@ -1,5 +1,6 @@
 """Judge a finished run by its search's budget, and sum the search up for the user."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,8 +36,13 @@ def with_budget_check(result: Result, drop: float, folder: Path) -> Result:
     if "timing" in content and timed is None and budget.min_speedup is None:
         breaches.append(f"{content['timing']['file']} does not count")
     met = not breaches
-    if content["met"] != met:
-        record.write(folder, {**content, "met": met})
+    confidence = budget.confidence(drop, content["noise"])
+    if confidence is not None:
+        # The search's own figure does not count a lucky score. The first release stored none.
+        confidence = min(confidence, content.get("confidence") or 1.0)
+    judged = {**content, "met": met, "confidence": confidence}
+    if judged != content:
+        record.write(folder, judged)
 
     notes = list(content["notes"])
     if breaches:
@@ -56,6 +62,7 @@ def with_budget_check(result: Result, drop: float, folder: Path) -> Result:
         f"The budget ({budget}) {'holds' if met else 'is NOT met'}: validation {result.metric} "
         f"goes from {result.baseline.val_score:.4f} to {result.optimized.val_score:.4f}{noise}, "
         f"{outcome}.",
+        *_on_new_data(confidence if met else None),
         f"The recipe is {folder.name}/{record.RECIPE} in the run directory.",
     ]
     check = BudgetCheck(
@@ -64,9 +71,17 @@ def with_budget_check(result: Result, drop: float, folder: Path) -> Result:
         drop=drop,
         speedup=speedup,
         noise=content["noise"],
+        confidence=confidence,
         summary=summary,
     )
     return attrs.evolve(result, search=check, notes=[*result.notes, *map(Note, notes)])
+
+
+def _on_new_data(confidence: float | None) -> list[str]:
+    if confidence is None:
+        return []
+    percent = min(math.floor(100 * confidence), 99)
+    return [f"On new data of the same kind, the drop holds with {percent}% confidence."]
 
 
 def _timed_file(result: Result, content: dict[str, Any]) -> FileFigures | None:

@@ -29,6 +29,7 @@ class Trial:
     """A whole recipe that was built. `drop` is infinite if its score is not a number.
 
     Attributes:
+        margin: how much of the allowed drop it has to leave unspent, as its own is uncertain.
         speedup: of its file over the float model, if the two were raced. `layer_ms` is then the
             time of that whole file.
     """
@@ -38,6 +39,7 @@ class Trial:
     val_score: float
     drop: float
     divergence: float
+    margin: float = 0.0
     layer_ms: float | None = None
     speedup: float | None = None
     finetuned: bool = False
@@ -155,7 +157,7 @@ class _DropSearch:
         return SearchResult(list(self._trials.values()), chosen, met)
 
     def _drop(self, trial: Trial) -> float:
-        return cautious_drop(trial, list(self._trials.values()))
+        return cautious_drop(trial, list(self._trials.values())) + trial.margin
 
     def _passes(self, trial: Trial) -> bool:
         return self._drop(trial) <= self._allowed

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 Goal = Literal["size", "latency"]
 # Without a budget, the score may lose this share of itself.
 _DEFAULT_SHARE = 0.01
+_DEFAULT_CONFIDENCE = 0.9
 _ONLY_FAST = "optimization.min_speedup: only the search for speed takes it. Use optimization=fast."
 
 
@@ -29,6 +30,14 @@ class SearchConfig:
     max_bytes: Positive | None = None
     min_speedup: Annotated[float, Range(above=1)] | None = None
     minimize: Goal = "size"
+    confidence: Annotated[float, Range(0.5, below=1)] | None = None
+
+    @property
+    def wanted_confidence(self) -> float:
+        """How sure the search has to be that the drop holds on new data. 0.5 leaves no margin."""
+        if self.is_fast:
+            return 0.5
+        return self.confidence or _DEFAULT_CONFIDENCE
 
     @property
     def is_fast(self) -> bool:
@@ -116,6 +125,11 @@ class SearchConfig:
         problems = []
         if self.min_speedup is not None and not self.is_fast:
             problems.append(_ONLY_FAST)
+        if self.is_fast and self.confidence is not None:
+            problems.append(
+                "optimization.confidence: only optimization=auto leaves a margin. With "
+                "optimization=fast, lower optimization.max_drop instead."
+            )
         if self.is_fast and self.max_bytes is not None:
             problems.append(
                 "optimization.max_bytes: optimization=fast takes max_drop and min_speedup only. "

@@ -29,7 +29,7 @@ def findings(
     def keeps_budget(trial: Trial) -> bool:
         if trial is found.chosen:
             return found.met
-        drop = cautious_drop(trial, found.trials)
+        drop = cautious_drop(trial, found.trials) + trial.margin
         return not budget.breaches(drop, trial.bytes, "", trial.speedup)
 
     curve = [

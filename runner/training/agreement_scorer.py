@@ -9,11 +9,11 @@ from torch import nn
 
 from runner.compression.tensor.calls import CPU
 from runner.errors import UserError
-from runner.training.scorer import FOLDS, Evaluation, Scorer, Split
+from runner.training.scorer import Evaluation, Scorer, Split
 from runner.training.scoring import Score
 from runner.training.trainers import Trainers
 from runner.workload.answers import Answers, compare
-from runner.workload.objective import Agreement, ratio
+from runner.workload.objective import Agreement
 from runner.workload.task import AGREEMENT
 from runner.workload.workload import Workload
 
@@ -60,10 +60,9 @@ class AgreementScorer(Scorer):
         answers.terms = [agreement.terms]
         return Evaluation(agreement.mean, answers)
 
-    def fold_scores(self, model: nn.Module, split: Split, device: torch.device) -> list[float]:
-        """Divide the samples' agreements, so that each is still judged among all the others."""
-        terms = self._answer(model, split, device)[1].terms
-        return [float(ratio(fold.sum(dim=0))) for fold in terms.tensor_split(FOLDS)]
+    def validate(self, model: nn.Module) -> Evaluation:
+        agreement = self._answer(model, "val", self.device)[1]
+        return Evaluation(agreement.mean, Answers(terms=[agreement.terms]))
 
     def count_targets(self, split: Split) -> int:
         reference = self._reference(split)

@@ -23,12 +23,12 @@ from runner.workload.workload import Workload
 
 Split = Literal["val", "test"]
 
-FOLDS = 8
+_FOLDS = 8
 
 
 @attrs.frozen
 class Evaluation:
-    """One model on the test split: its score, and the answers that others are compared with.
+    """One model on one split: its score, and the answers that others are compared with.
 
     Attributes:
         has_objectives_terms: the answers' terms are the objective's, and not those of a mean.
@@ -85,30 +85,23 @@ class Scorer:
 
     def evaluate(self, model: nn.Module, *, on_cpu: bool = False) -> Evaluation:
         """Score the model on the test split, and keep its answers."""
-        module = as_lightning(model, self._workload)
-        device = CPU if on_cpu else self.device
         answers = Answers()
-        by_sample = isinstance(module, Supervised) and module.computes(self.score.name)
 
-        def observe(outputs: Any, targets: Any, terms: Tensor | None) -> None:
+        def keep(outputs: Any, targets: Any) -> None:
             answers.add(outputs, self.objective, has_target(tensors(targets)[0]))
-            if by_sample and terms is not None:
-                answers.terms.append(terms)
 
-        if isinstance(module, Supervised):
-            module.observer = observe
-        score = self._run_loop(module, "test", on_cpu=on_cpu).get("score")
+        scored = self._score_in_terms(model, "test", keep, on_cpu=on_cpu)
+        if not answers.samples:  # A module's own step does not show its outputs.
+            answers = self._collect_answers(model, "test", CPU if on_cpu else self.device)
+        answers.terms = scored.answers.terms
+        return attrs.evolve(scored, answers=answers)
 
-        # A module's own step shows neither its outputs nor the parts of its score.
-        if not isinstance(module, Supervised):
-            answers = self._collect_answers(model, "test", device)
-        if not by_sample and self.batch_count("test") > 1:
-            scores = self.fold_scores(model, "test", device)
-            answers.terms.append(torch.tensor([[fold_score, 1.0] for fold_score in scores]))
-        return Evaluation(score, answers, by_sample)
+    def validate(self, model: nn.Module) -> Evaluation:
+        """Score the model on the validation split, and keep only what `drop_error` needs."""
+        return self._score_in_terms(model, "val", None, on_cpu=False)
 
     def drop_error(self, evaluation: Evaluation, reference: Evaluation) -> float | None:
-        """Return the standard error of the difference between two scores on the test split."""
+        """Return the standard error of the difference between two scores on one split."""
         score = self.objective.score if evaluation.has_objectives_terms else ratio
         return paired_error(evaluation.answers, reference.answers, score)
 
@@ -141,22 +134,49 @@ class Scorer:
             return self._limited_counts[split]
         return int(batches.count * limit)
 
-    def folds(self, split: Split) -> Iterator[list[Any]]:
+    def _score_in_terms(
+        self,
+        model: nn.Module,
+        split: Split,
+        keep: Callable[[Any, Any], None] | None,
+        *,
+        on_cpu: bool,
+    ) -> Evaluation:
+        """Score by sample if the score is our own, else by fold too. `keep` sees our steps."""
+        module = as_lightning(model, self._workload)
+        by_sample = isinstance(module, Supervised) and module.computes(self.score.name)
+        parts = []
+
+        def observe(outputs: Any, targets: Any, terms: Tensor | None) -> None:
+            if keep:
+                keep(outputs, targets)
+            if by_sample and terms is not None:
+                parts.append(terms)
+
+        if isinstance(module, Supervised):
+            module.observer = observe
+        score = self._run_loop(module, split, on_cpu=on_cpu).get("score")
+        if not by_sample and self.batch_count(split) > 1:
+            scores = self._fold_scores(model, split, CPU if on_cpu else self.device)
+            parts.append(torch.tensor([[fold_score, 1.0] for fold_score in scores]))
+        return Evaluation(score, Answers(terms=parts), by_sample)
+
+    def _folds(self, split: Split) -> Iterator[list[Any]]:
         """Divide the scored batches into a few parts of about equal length."""
         count = self.batch_count(split)
-        parts = min(FOLDS, count)
+        parts = min(_FOLDS, count)
         batches = self._scored_batches(split)
         for part in range(parts):
             length = (part + 1) * count // parts - part * count // parts
             yield list(islice(batches, length))
 
-    def fold_scores(self, model: nn.Module, split: Split, device: torch.device) -> list[float]:
+    def _fold_scores(self, model: nn.Module, split: Split, device: torch.device) -> list[float]:
         """Score each fold alone. Their spread gives a standard error for any metric."""
         trainer = probe_trainer(device.type, only_device(device))
         module = as_lightning(model.eval(), self._workload)
         datamodule = self._workload.data.loaders.module
         scores = []
-        for fold in self.folds(split):
+        for fold in self._folds(split):
             batches = FirstBatches(fold, len(fold))
             score = self.score.pick(
                 evaluate(trainer, module, batches, self._loop(split), datamodule)

@@ -9,7 +9,7 @@ from torchmetrics.functional.text import word_error_rate
 from runner.compression.tensor.calls import CPU, Inputs
 from runner.console.progress import track
 from runner.errors import UserError
-from runner.training.scorer import FOLDS, Evaluation, Scorer, Split
+from runner.training.scorer import Evaluation, Scorer, Split
 from runner.training.scoring import Score
 from runner.training.trainers import Trainers
 from runner.workload.answers import Answers
@@ -82,8 +82,9 @@ class TranscriptScorer(Scorer):
         answers.terms = [self._terms(model, "test", device)]
         return Evaluation(_rate(answers.terms[0]), answers)
 
-    def fold_scores(self, model: nn.Module, split: Split, device: torch.device) -> list[float]:
-        return [_rate(fold) for fold in self._terms(model, split, device).tensor_split(FOLDS)]
+    def validate(self, model: nn.Module) -> Evaluation:
+        terms = self._terms(model, "val", self.device)
+        return Evaluation(_rate(terms), Answers(terms=[terms]))
 
     @torch.no_grad()
     def _terms(self, model: nn.Module, split: Split, device: torch.device) -> Tensor:

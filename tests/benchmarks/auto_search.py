@@ -90,7 +90,8 @@ def best_uniform(context, checkpoint, record, hopeless):
             if passed and listed > 1.01 * passed[0][0]:
                 break
             if divergence <= hopeless * ours["divergence"]:
-                size, after = trials.check(runner.OptimizationConfig(rule))
+                checked = trials.check(runner.OptimizationConfig(rule))
+                size, after = checked.bytes, checked.val_score
                 drop, built = context.scorer.score.drop(before, after), built + 1
                 logging.info("%s: %d bytes, drop %.4f", rule_label(rule.as_dict()), size, drop)
                 if drop <= allowed:

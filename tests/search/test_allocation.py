@@ -4,11 +4,13 @@ import itertools
 import math
 import random
 
+import attrs
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.search.allocation import Option, OptionTable
+from runner.search.budget import Budget
 from runner.search.budget_search import MAX_TRIALS, Trial, cautious_drop, within_bytes, within_drop
 
 OPTION = st.builds(
@@ -109,6 +111,26 @@ def test_a_late_rejection_does_not_lead_back_to_float(seed):
     walk = within_drop(table, attempt, 0.005, start=0.005)
     assert walk.met and walk.chosen.divergence > 0.001 / 4
     assert len(attempt.built) <= 2 * MAX_TRIALS
+
+
+@pytest.mark.parametrize("confidence", [0.5, 0.9])
+def test_the_true_drop_keeps_the_budget_as_often_as_promised(confidence):
+    """Each validation set errs on its own, and half of that error is shared by all recipes."""
+    points = [(1000 + 100 * n, 0.05 * 0.92**n) for n in range(60)] + [(30_000, 0.0)]
+    table = OptionTable([[Option(rule={}, bytes=b, divergence=d, layer_ms=1.0) for b, d in points]])
+    budget = Budget(max_drop=0.01, max_bytes=None, minimize="size")
+    draw, noise, true_drops = random.Random(0).gauss, 0.003, []
+    for _ in range(30):
+        shared = draw(0, noise / 2**0.5)
+        scored = builder(table, lambda d, shared=shared: d + shared + draw(0, noise / 2**0.5))
+
+        def attempt(choice, scored=scored):
+            return attrs.evolve(scored(choice), margin=budget.margin(noise, confidence))
+
+        true_drops.append(within_drop(table, attempt, 0.01, start=0.01).chosen.divergence)
+    kept = sum(drop <= 0.01 for drop in true_drops) / 30
+    assert confidence - 0.05 <= kept <= confidence + 0.3
+    assert sum(true_drops) / 30 > 0.5 * 0.01
 
 
 def test_a_lucky_trial_is_judged_by_its_neighbours():

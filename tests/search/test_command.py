@@ -7,7 +7,11 @@ import signal
 
 import numpy as np
 import pytest
+import torch
+from scipy import stats
 
+import runner
+from runner_plugins.data.digits import Digits
 from tests.command import QUICK, TOY, Running, run
 
 FEW = (
@@ -46,7 +50,33 @@ def test_the_budget_holds_and_the_record_agrees_with_the_file(first):
     rules = [module["candidates"][module["chosen"]]["rule"] for module in record["modules"]]
     assert [row["methods"] for row in result["modules"]] == [list(rule or {}) for rule in rules]
     assert "(a drop of 0.02) holds" in first.output
-    assert "validation set is too small" in first.output
+
+
+def test_the_margin_and_the_confidence_follow_from_the_samples_that_changed(home, first):
+    record, check = searched(first), first.result["search"]
+    digits = Digits().load().val
+    x, y = map(torch.stack, zip(*(map(torch.as_tensor, pair) for pair in digits), strict=True))
+    plain = run(home, *DIGITS, "optimization=none")
+    before, after = (runner.load(one.directory)(x).argmax(1) == y for one in (plain, first))
+    error = stats.sem(before.numpy().astype(int) - after.numpy())
+    assert check["noise"] == pytest.approx(max(error, 1.5 / len(y)))
+    assert record["margin"] == pytest.approx(stats.norm.ppf(0.9) * check["noise"])
+    assert drop(first.result) + record["margin"] <= 0.02
+    assert 0.9 <= check["confidence"] <= stats.norm.cdf(0.02, check["drop"], check["noise"]) + 1e-9
+    assert re.search(r"the drop holds with 9\d% confidence", first.output)
+    assert "too small" not in first.output
+
+
+def test_a_budget_below_the_noise_is_searched_and_said_to_be_unsure(home, first):
+    ended = run(home, *DIGITS, *AUTO, "optimization.max_drop=0.002")
+    assert len(ended.packed) < ended.result["baseline"]["bytes"] / 2
+    assert searched(ended)["margin"] == pytest.approx(0.0015)
+    assert ended.result["search"]["confidence"] < 0.9 and "set is too small" in ended.output
+
+
+def test_an_even_chance_leaves_no_margin(home, first):
+    ended = run(home, *DIGITS, *AUTO, "optimization.max_drop=0.02", "optimization.confidence=0.5")
+    assert searched(ended)["margin"] == 0 and len(ended.packed) <= len(first.packed)
 
 
 def test_the_recipe_gives_the_same_file(home, first):
@@ -155,11 +185,12 @@ def test_latency_is_minimized_from_stored_timings(home, first):
     [
         ("optimization.max_drop=-0.01", "optimization.max_drop"),
         ("trainer.limit_val_batches=0", "validation data"),
+        ("optimization.confidence=90", "optimization.confidence.*below 1"),
         ("optimization.module_type_configs.Linear=null", "nothing to choose"),
     ],
 )
 def test_bad_input_is_refused_before_training(tmp_path, override, message):
-    assert message in run(tmp_path, *DIGITS, *AUTO, override, code=2).output
+    assert re.search(message, run(tmp_path, *DIGITS, *AUTO, override, code=2).output)
     assert not list(tmp_path.rglob("*.ckpt"))
 
 

@@ -10,7 +10,7 @@ from rich import filesize
 from runner.compression.recipe.config import FinetuneConfig, OptimizationConfig
 from runner.pipeline.stages.search_space import SearchSpace
 from runner.pipeline.stages.trial_races import TrialRaces
-from runner.pipeline.stages.trials import Trials
+from runner.pipeline.stages.trials import Checked, Trials
 from runner.search.allocation import Choice
 from runner.search.budget import Budget
 from runner.search.budget_search import Trial
@@ -27,6 +27,7 @@ class Attempts:
 
     Attributes:
         races: None unless the search times whole files.
+        confidence: how sure a recipe has to be to keep the drop on new data.
         notes: why recipes could not be exported.
     """
 
@@ -34,6 +35,7 @@ class Attempts:
     trials: Trials
     races: TrialRaces | None
     budget: Budget
+    confidence: float
     score: Score
     float_score: float
     notes: list[str] = attrs.field(factory=list)
@@ -52,7 +54,8 @@ class Attempts:
         return self._made[key]
 
     def _scored(self, choice: Choice, recipe: OptimizationConfig) -> Trial:
-        trial = self._trial(choice, *self.trials.check(recipe))
+        checked = self.trials.check(recipe)
+        trial = self._with_margin(self._trial(choice, checked.bytes, checked.val_score), checked)
         if self.budget.minimize == "latency":
             return attrs.evolve(trial, layer_ms=self.space.table.total(choice, "layer_ms"))
         return trial
@@ -73,16 +76,18 @@ class Attempts:
 
         val_score = raced.val_score
         if val_score is None:
-            _, val_score = self.trials.check(recipe)
+            val_score = self.trials.check(recipe).val_score
         trial = self._trial(choice, file_bytes, val_score)
 
         # A runtime rounds in its own way, and the packed file has to keep the budget too.
         max_drop = self.budget.max_drop
         rounds = any(codec_of(rule) for _, rule in recipe.all_rules())
         if rounds and max_drop is not None and trial.drop <= max_drop:
-            _, packed_score = self.trials.check(recipe)
-            packed_drop = self.score.drop(self.float_score, packed_score)
-            trial = attrs.evolve(trial, drop=max(trial.drop, packed_drop))
+            packed = self.trials.check(recipe)
+            packed_drop = self.score.drop(self.float_score, packed.val_score)
+            trial = self._with_margin(
+                attrs.evolve(trial, drop=max(trial.drop, packed_drop)), packed
+            )
         return attrs.evolve(trial, layer_ms=ms, speedup=raced.speedup)
 
     def _trial(self, choice: Choice, file_bytes: int, val_score: float) -> Trial:
@@ -93,6 +98,11 @@ class Attempts:
             drop=self.score.drop(self.float_score, val_score),
             divergence=self.space.table.total(choice, "divergence"),
         )
+
+    def _with_margin(self, trial: Trial, checked: Checked) -> Trial:
+        if trial.divergence == 0:  # Only the user's rules are left, so there is no safer recipe.
+            return trial
+        return attrs.evolve(trial, margin=self.budget.margin(checked.noise, self.confidence))
 
     def _log(self, trial: Trial) -> None:
         what = f"recipe of {filesize.decimal(trial.bytes)}"

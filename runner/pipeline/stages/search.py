@@ -32,6 +32,7 @@ from runner.runs.result import Result
 from runner.search import budget_check, record
 from runner.search.allocation import OptionTable
 from runner.search.budget import Budget
+from runner.search.budget_search import cautious_drop
 from runner.search.cache import MeasurementCache
 from runner.search.config import SearchConfig
 from runner.search.speed.table import TimedTable
@@ -137,10 +138,13 @@ class RecipeSearch:
         drop = score.drop(content["baseline"]["val_score"], self.scorer.validation_score(finetuned))
         if self._sizes:
             file_bytes = self._sizes.of_file(finetuned, self.folder)
-        breaches = Budget(**content["budget"]).breaches(drop, file_bytes, score.name)
+        budget = Budget(**content["budget"])
+        if budget.max_drop is not None:
+            budget = attrs.evolve(budget, max_drop=budget.max_drop - content["margin"])
+        breaches = budget.breaches(drop, file_bytes, score.name)
         if breaches:
             content["notes"].append(
-                f"Fine-tuning broke the budget: {' and '.join(breaches)}. "
+                f"Fine-tuning broke the budget or its margin: {' and '.join(breaches)}. "
                 "The packed model and the recipe are those from before it."
             )
             record.write(self.folder, content)
@@ -201,6 +205,7 @@ class RecipeSearch:
             trials=trials,
             races=races,
             budget=budget,
+            confidence=self.config.wanted_confidence,
             score=score,
             float_score=float_score,
         )
@@ -216,10 +221,11 @@ class RecipeSearch:
 
         # 4. Write down what was tried, also if nothing keeps the budget.
         noise = None
+        drop = cautious_drop(found.chosen, found.trials)
         notes = list(dict.fromkeys([*space.notes, *attempts.notes]))
         if found.met and budget.max_drop is not None:
-            noise = trials.noise(recipe)
-            notes += budget.noise_warnings(noise)
+            noise = trials.check(recipe).noise
+            notes += budget.noise_warnings(drop, noise, self.config.wanted_confidence)
         if found.met and planned and not finetune and is_finetuned(self.own_rules):
             notes.append(
                 "Fine-tuning gained nothing, so the packed model and the recipe are without it. "
@@ -232,6 +238,8 @@ class RecipeSearch:
             "met": found.met,
             "baseline": {"val_score": float_score, "bytes": float_size},
             "noise": noise,
+            "margin": found.chosen.margin,
+            "confidence": budget.confidence(drop, noise),
             "notes": notes,
             **record.findings(space.units, space.timed_options(found.chosen.choice), found, budget),
         }

@@ -2,10 +2,10 @@
 
 import math
 import shutil
-import statistics
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import attrs
 import torch
@@ -25,7 +25,7 @@ from runner.runs import digests
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.search.cache import MeasurementCache
 from runner.training.fitter import Fitter
-from runner.training.scorer import Scorer
+from runner.training.scorer import Evaluation, Scorer
 from runner.workload.workload import Workload
 
 
@@ -68,6 +68,15 @@ class TrialFinetuning:
 
 
 @attrs.frozen
+class Checked:
+    """A recipe's file. `noise` is the standard error of its drop, or None if that can't be told."""
+
+    bytes: int
+    val_score: float
+    noise: float | None
+
+
+@attrs.frozen
 class Trials:
     """Each recipe starts from a newly loaded float model, so only one model is held at a time.
 
@@ -84,26 +93,26 @@ class Trials:
     _sizes: FormatSizes | None = None
 
     def float_score(self) -> float:
-        return float(
-            self._cache.get_or_measure("float score", lambda: self._score(self._reference()))
-        )
+        return float(self._cache.get_or_measure("float score", lambda: _score_of(self._float)))
 
-    def check(self, recipe: OptimizationConfig) -> tuple[int, float]:
-        """Return the size of the recipe's file, and its validation score."""
+    def check(self, recipe: OptimizationConfig) -> Checked:
+        """Build the recipe's file, and score it on the validation split."""
 
-        def measure() -> tuple[int, float]:
+        def measure() -> dict[str, Any]:
+            reference = self._float  # First, so that one model is held at a time.
             is_built = self._path(recipe).exists()
             model = self.reloaded(recipe) if is_built else self._build(recipe)
-            score = self._score(model)
+            evaluation = self._scorer.validate(model)
+            noise = self._noise(evaluation, reference) if list(recipe.all_rules()) else 0.0
+            size = self._path(recipe).stat().st_size
             if self._sizes:
-                return self._sizes.of_file(model, self._folder), score
-            return self._path(recipe).stat().st_size, score
+                size = self._sizes.of_file(model, self._folder)
+            return attrs.asdict(Checked(size, _score_of(evaluation), noise))
 
-        key = ["trial", recipe.as_dict()]
+        key = ["checked", recipe.as_dict()]
         if self._sizes:
             key.append(self._sizes.exporter.file_name)
-        size, score = self._cache.get_or_measure(key, measure)
-        return size, score
+        return Checked(**self._cache.get_or_measure(key, measure))
 
     def size(self, recipe: OptimizationConfig) -> int:
         """Return the size of the recipe's file, without scoring it."""
@@ -120,26 +129,6 @@ class Trials:
             self._build(recipe)
         return self._path(recipe)
 
-    def noise(self, recipe: OptimizationConfig) -> float | None:
-        """Return the standard error of the recipe's drop; None if the split is a single batch.
-
-        It comes from the paired scores of a few folds, which serves any metric.
-        """
-        if self._scorer.batch_count("val") < 2:
-            return None
-        if not list(recipe.all_rules()):
-            return 0.0
-
-        before = self._fold_scores("float", self._reference)
-        after = self._fold_scores(recipe.as_dict(), partial(self.reloaded, recipe))
-        changes = [new - old for new, old in zip(after, before, strict=True)]
-        changes = list(filter(math.isfinite, changes))
-        if len(changes) < 2:
-            return None
-        error = statistics.stdev(changes) / math.sqrt(len(changes))
-        # The rule of three: no change in n samples still allows a share of 3 / n.
-        return max(error, 1.5 * self.resolution(before))
-
     def resolution(self, scores: Iterable[float]) -> float:
         """Return what one validation sample is worth, if `scores` look like shares; else 0."""
         if self._scorer.score.mode != "max" or not all(0 <= score <= 1 for score in scores):
@@ -150,11 +139,18 @@ class Trials:
     def _float_model(self) -> nn.Module:
         return self._workload.models.load(self._baseline).eval()
 
-    def _reference(self) -> nn.Module:
-        """Load a float model that stays as it is, and is known to the scorer as such."""
+    @cached_property
+    def _float(self) -> Evaluation:
         model = self._float_model()
         self._scorer.remember_float(model)
-        return model
+        return self._scorer.validate(model)
+
+    def _noise(self, evaluation: Evaluation, reference: Evaluation) -> float | None:
+        error = self._scorer.drop_error(evaluation, reference)
+        if error is None:
+            return None
+        # The rule of three: no change in n samples still allows a share of 3 / n.
+        return max(error, 1.5 * self.resolution([_score_of(reference)]))
 
     def _path(self, recipe: OptimizationConfig) -> Path:
         return self._folder / f"{_name_of(recipe)}.safetensors"
@@ -172,14 +168,9 @@ class Trials:
         save_packed(model, self._path(recipe), self._workload.data)
         return model
 
-    def _score(self, model: nn.Module) -> float:
-        return self._scorer.metrics(model, "val").get("score", math.nan)
 
-    def _fold_scores(self, key: object, make_model: Callable[[], nn.Module]) -> list[float]:
-        def measure() -> list[float]:
-            return self._scorer.fold_scores(make_model(), "val", self._scorer.device)
-
-        return list(self._cache.get_or_measure(["folds", key], measure))
+def _score_of(evaluation: Evaluation) -> float:
+    return math.nan if evaluation.score is None else evaluation.score
 
 
 def _name_of(recipe: OptimizationConfig) -> str:
