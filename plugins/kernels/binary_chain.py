@@ -16,10 +16,10 @@ from torch.nn import functional
 from runner.plugin_api import Fusion, has_own_forward
 
 from . import native
-from .binary_layer import BITS, BinaryLayer, Epilogue, is_plain_convolution
+from .binary_layer import BinaryLayer, Epilogue, is_plain_convolution
 from .checks import check_images
 from .layout import PANEL, is_channels_last, pack_codes, pad_to, to_panels
-from .windows import OUTPUT_SIZE, BitImage, Geometry, empty_image
+from .windows import BITS, OUTPUT_SIZE, BitImage, Geometry, empty_image
 
 # In eval mode these never change the order of two values, and treat all channels alike.
 _MONOTONE = (nn.Identity, nn.Dropout, nn.Dropout2d, nn.Hardtanh, nn.ReLU, nn.ReLU6, nn.Tanh)

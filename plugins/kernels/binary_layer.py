@@ -16,10 +16,17 @@ from runner.plugin_api import Kernel, KernelLayer, PackedWeight, UserError
 from . import native
 from .checks import bias_of, check_images, check_rows
 from .layout import PANEL, from_words, is_channels_last, pad_to, to_words
-from .windows import INPUT_SIZE, OUTPUT_SIZE, BitImage, Geometry, empty_image, pack_image
-
-# The output layouts of csrc/jobs.h: floats with channels last, with channels first, or bits.
-ROWS, PLANES, BITS = range(3)
+from .windows import (
+    BITS,
+    INPUT_SIZE,
+    OUTPUT_SIZE,
+    PLANES,
+    ROWS,
+    BitImage,
+    Geometry,
+    empty_image,
+    pack_image,
+)
 
 
 class Epilogue(NamedTuple):

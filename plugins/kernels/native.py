@@ -15,11 +15,14 @@ from runner.plugin_api import UserError, suggest
 
 log = logging.getLogger(__name__)
 ISA_VARIABLE = "SHRINK_RUNNER_ISA"
-ISAS = ("avx512_vpopcntdq", "avx512", "avx2", "neon", "portable")  # fastest first
+# Fastest first.
+ISAS = ("avx512_vpopcntdq", "avx512_vnni", "avx512", "avx2", "neon_dotprod", "neon", "portable")
 MISSING = "the C kernels are not built"
 # Below about this many multiply-adds, waking a second thread costs more than it saves.
 _PARALLEL_WORK = 200_000
-_OUT_OF_MEMORY = 1  # a status of `shrink_run` in csrc/dispatch.c
+# Bits of a status; see csrc/jobs.h.
+_OUT_OF_MEMORY = 1
+_NOT_A_NUMBER = 4
 
 Field = Tensor | int | None
 
@@ -96,7 +99,15 @@ def run(operation: str, *fields: Field, work: int) -> None:
     job_address, _ = job.buffer_info()
     threads = torch.get_num_threads() if work > _PARALLEL_WORK else 1
     status = opened.shrink_run(isa_name.encode(), operation.encode(), job_address, threads)
-    if status == _OUT_OF_MEMORY:
+    if status:
+        check_status(operation, status)
+
+
+def check_status(operation: str, status: int) -> None:
+    """Raise the error that a job's status stands for, if any."""
+    if status & _OUT_OF_MEMORY:
         raise MemoryError(f"The {operation} kernel ran out of memory.")
+    if status & _NOT_A_NUMBER:
+        raise UserError("The input of an int8 layer holds NaN, or its range is infinite.")
     if status:
         raise RuntimeError(f"The C kernels have no {operation}. Reinstall shrink-runner.")

@@ -104,6 +104,14 @@ class PanelCodes:
         dropped: dict[str, Any] = dict.fromkeys(self._dropped)
         self._rest = attrs.evolve(packed, codes=None, mask=None, **dropped)
 
+    @classmethod
+    def of(cls, layer: KernelLayer) -> "PanelCodes":
+        """Return the layer's codes, which all layers that are tied to it share."""
+        if cls not in layer.shared:
+            layer.shared[cls] = cls(layer.packed)
+        codes: PanelCodes = layer.shared[cls]
+        return codes
+
     def _set_up_affine(self, packed: PackedWeight, group_shape: tuple[int, int]) -> Tensor:
         """Choose how C decodes an affine weight, and return the codes to pack."""
         zero_point = packed.zero_point
@@ -199,9 +207,7 @@ class WeightOnly(Kernel):
         return None
 
     def __init__(self, layer: KernelLayer) -> None:
-        if PanelCodes not in layer.shared:
-            layer.shared[PanelCodes] = PanelCodes(layer.packed)
-        self.codes: PanelCodes = layer.shared[PanelCodes]
+        self.codes = PanelCodes.of(layer)
         # None marks an embedding. A linear layer without a bias has zeros.
         self.bias: Tensor | None = None
         if layer.kind != "embedding":

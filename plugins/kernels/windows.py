@@ -15,6 +15,8 @@ from .layout import PANEL
 # It is a plain tuple because one is made on every call of a layer.
 INPUT_SIZE = slice(2, 4)
 OUTPUT_SIZE = slice(4, 6)
+# Layouts in csrc/jobs.h: floats with channels last or first, or a bit image.
+ROWS, PLANES, BITS = range(3)
 
 
 class BitImage(NamedTuple):
@@ -62,7 +64,11 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, module: Any) -> "Geometry":
-        """Read the geometry of a `Conv2d` or a `MaxPool2d`."""
+        """Read the geometry of a `Conv2d`, a `MaxPool2d`, or a `Conv1d` on an image of one line."""
+        if isinstance(module, nn.Conv1d):
+            left, right = map(int, module._reversed_padding_repeated_twice)
+            steps = [(1, *size) for size in (module.kernel_size, module.stride, module.dilation)]
+            return cls(steps[0], steps[1], steps[2], (left, right, 0, 0))
         if isinstance(module, nn.Conv2d):
             sides = tuple(map(int, module._reversed_padding_repeated_twice))
         else:
@@ -81,7 +87,7 @@ class Geometry(NamedTuple):
         travel_x = width + left + right - dilation_x * (kernel_x - 1) - 1
         smallest_size = min(height, width, stride_y, stride_x, dilation_y, dilation_x)
         if travel_y < 0 or travel_x < 0 or smallest_size < 1:
-            raise UserError(f"An input of {height} x {width} does not fit the window {self}.")
+            raise UserError(f"An input of {height} x {width} is smaller than the window {self}.")
         out_height = travel_y // stride_y + 1
         out_width = travel_x // stride_x + 1
         sizes = (batch, channels, height, width, out_height, out_width)

@@ -1,57 +1,20 @@
 /* Binary convolution, of which a linear layer is the 1x1 case, and the float convolution that
  * starts a binary network. Both fill a block of pixels by a tile of outputs, then emit it. */
 #pragma once
+#include "blocks.h"
 #include "popcount.h"
-
-enum { BLOCK = 64 };
-typedef Floats Block[BLOCK][VECTORS];
-
-/* The vectors of a tile that hold outputs, in whole panels. */
-INLINE int tile_vectors(i64 first, i64 outputs) {
-    return least(TILE, ceil_div(outputs - first, PANEL) * PANEL) / LANES;
-}
-
-/* to[channel][pixel] = from[pixel][channel], in squares of four. */
-static void transpose(const float *from, float *to, i64 pixels, i64 channels, i64 plane) {
-    i64 square_pixels = pixels & ~3, square_channels = channels & ~3;
-    for (i64 c = 0; c < square_channels; c += 4) {
-        for (i64 p = 0; p < square_pixels; p += 4) {
-            Four in[4];
-            EACH(i, 4) in[i] = *(const Four *)(from + (p + i) * TILE + c);
-            EACH(round, 2) { /* interleaving twice transposes */
-                Four a0 = in[0], a1 = in[1], a2 = in[2], a3 = in[3];
-                in[0] = MIX(a0, a2, 0, 4, 1, 5), in[1] = MIX(a0, a2, 2, 6, 3, 7);
-                in[2] = MIX(a1, a3, 0, 4, 1, 5), in[3] = MIX(a1, a3, 2, 6, 3, 7);
-            }
-            EACH(i, 4) *(Four *)(to + (c + i) * plane + p) = in[i];
-        }
-    }
-    for (i64 c = 0; c < channels; c++)
-        for (i64 p = c < square_channels ? square_pixels : 0; p < pixels; p++)
-            to[c * plane + p] = from[p * TILE + c];
-}
 
 /* Writes `rows` pixels from `pixel` on, counted through the batch; an image has `plane` pixels. */
 static void emit(const Output *out, Block block, i64 pixel, i64 rows, i64 first, i64 plane) {
-    i64 outputs = out->outputs, width = least(TILE, outputs - first);
+    i64 outputs = out->outputs;
     int vectors = tile_vectors(first, outputs);
     for (int v = 0; v < vectors; v++) {
         Floats scale = load(out->scale + first + v * LANES);
         Floats bias = load(out->bias + first + v * LANES);
         for (i64 r = 0; r < rows; r++) block[r][v] = block[r][v] * scale + bias;
     }
-    if (out->layout == ROWS) {
-        float *to = (float *)out->data + pixel * outputs + first;
-        for (i64 r = 0; r < rows; r++)
-            for (i64 n = 0; n < width; n += LANES)
-                store_some(to + r * outputs + n, block[r][n / LANES], width - n);
-    } else if (out->layout == PLANES) {
-        for (i64 r = 0, run; r < rows; r += run) {
-            i64 image = (pixel + r) / plane, start = (pixel + r) % plane;
-            float *to = (float *)out->data + (image * outputs + first) * plane + start;
-            run = least(rows - r, plane - start);
-            transpose((const float *)block[r], to, run, width, plane);
-        }
+    if (out->layout != BITS) {
+        write_block(block, out->data, out->layout, outputs, plane, pixel, rows, first);
     } else {
         i64 panels = ceil_div(outputs, PANEL);
         for (int v = 0; v < vectors; v += PANEL / LANES) {

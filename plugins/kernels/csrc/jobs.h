@@ -96,6 +96,40 @@ typedef struct {
     Codes codes;
 } LookupJob;
 
+/* How inputs become 8-bit codes: the kinds of `PackedInput`. Only STATIC reads `scale`. */
+enum { STATIC, DYNAMIC, TOKEN };
+typedef struct {
+    i64 kind, zero_point;
+    const float *scale;
+    const float *column_scale; /* [columns], by which a row is multiplied first; or null */
+} Rounding;
+
+/* A weight that meets 8-bit inputs. Its codes are AFFINE, or of 4 bits with one SHUFFLE table of
+ * int8 levels. If a row has several groups, their size is a multiple of 16. */
+typedef struct {
+    const float *bias, *sums; /* sums: of each output's weights */
+    Codes codes;
+} Int8Weight;
+
+typedef struct {
+    const float *x;
+    float *y;
+    i64 rows;
+    Rounding rounding;
+    Int8Weight weight;
+} Int8LinearJob;
+
+/* `x` and `y` have the same layout, ROWS or PLANES. Around the image are zeros. A weight's columns
+ * are ordered [channel][y][x] if it has several groups, and else [y][x][channel]. */
+typedef struct {
+    const float *x;
+    float *y;
+    i64 layout;
+    Window window;
+    Rounding rounding;
+    Int8Weight weight;
+} Int8ConvolutionJob;
+
 /* Compressed sparse rows: output n has the entries from starts[n] up to starts[n + 1]. */
 typedef struct {
     const float *x;
@@ -106,7 +140,10 @@ typedef struct {
     const float *values, *bias;
 } SparseJob;
 
-/* Does share `part` of `parts` of a job. Returns 1 if it is out of memory, else 0. */
+/* A status is 0, or any of these bits. */
+enum { OUT_OF_MEMORY = 1, UNKNOWN_NAME = 2, NOT_A_NUMBER = 4 };
+
+/* Does share `part` of `parts` of a job, and returns a status. */
 typedef int Operation(const void *job, i64 part, i64 parts);
 typedef struct {
     const char *name;

@@ -64,7 +64,7 @@ INLINE Floats splat(float x) { return x - (Floats){0}; }
 
 /* For each instruction set:
  *   lane_bits    a comparison's result, one bit a lane
- *   load_bytes, load_halves    uint8 and float16 as floats
+ *   load_bytes, load_halves    uint8 as integers, and float16 as floats
  *   shuffle      table[index % 16]
  *   count_bytes  the set bits of each byte
  *   sum_bytes    the sum of each word's four bytes */
@@ -76,8 +76,8 @@ INLINE Floats shuffle(Table table, Words index) {
     return _mm512_permutexvar_ps((__m512i)index, table);
 }
 INLINE unsigned lane_bits(Ints v) { return _mm512_movepi32_mask((__m512i)v); }
-INLINE Floats load_bytes(const uint8_t *from) {
-    return to_floats((Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from)));
+INLINE Ints load_bytes(const uint8_t *from) {
+    return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from));
 }
 INLINE Floats load_halves(const uint16_t *from) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
@@ -106,8 +106,8 @@ INLINE Floats shuffle(Table table, Words index) {
                             (__m256)(index << 28));
 }
 INLINE unsigned lane_bits(Ints v) { return _mm256_movemask_ps((__m256)v); }
-INLINE Floats load_bytes(const uint8_t *from) {
-    return to_floats((Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from)));
+INLINE Ints load_bytes(const uint8_t *from) {
+    return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from));
 }
 INLINE Floats load_halves(const uint16_t *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
@@ -131,9 +131,7 @@ INLINE Floats shuffle(Table table, Words index) {
     return (Floats)vqtbl4q_u8(table, (uint8x16_t)((index & 15) * 0x04040404 + 0x03020100));
 }
 INLINE unsigned lane_bits(Ints v) { return vaddvq_s32((int32x4_t)(v & (Ints){1, 2, 4, 8})); }
-INLINE Floats load_bytes(const uint8_t *from) {
-    return to_floats((Ints){from[0], from[1], from[2], from[3]});
-}
+INLINE Ints load_bytes(const uint8_t *from) { return (Ints){from[0], from[1], from[2], from[3]}; }
 INLINE Floats load_halves(const uint16_t *from) {
     return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 }
@@ -149,9 +147,7 @@ INLINE Floats shuffle(Table table, Words index) {
     return (Floats){table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
 }
 INLINE unsigned lane_bits(Ints v) { return (v[0] & 1) | (v[1] & 2) | (v[2] & 4) | (v[3] & 8); }
-INLINE Floats load_bytes(const uint8_t *from) {
-    return to_floats((Ints){from[0], from[1], from[2], from[3]});
-}
+INLINE Ints load_bytes(const uint8_t *from) { return (Ints){from[0], from[1], from[2], from[3]}; }
 INLINE Floats load_halves(const uint16_t *from) {
     Words half = {from[0], from[1], from[2], from[3]}, size = half & 0x7fff;
     Words small = (Words)(size < 0x400), normal = (size << 13) + ((127u - 15) << 23);
@@ -203,3 +199,10 @@ INLINE void store_some(float *to, Floats v, i64 count) {
     memcpy(to, &v, count * sizeof(float));
 #endif
 }
+
+INLINE Floats scale_at(const Codes *c, i64 at) {
+    if (c->half) return load_halves((const uint16_t *)c->scale + at);
+    return load((const float *)c->scale + at);
+}
+
+enum { AHEAD = 16 }; /* steps of codes to prefetch */

@@ -26,16 +26,9 @@ INLINE Decoder decoder(const Codes *c, i64 output, int kind) {
         load_table(kind == SHUFFLE ? c->table + output / PANEL * 16 : centred), tables};
 }
 
-INLINE Floats scale_at(const Codes *c, i64 at) {
-    if (c->half) return load_halves((const uint16_t *)c->scale + at);
-    return load((const float *)c->scale + at);
-}
-
 INLINE Floats group_scale(const Codes *c, const Decoder *d, i64 group) {
     return scale_at(c, d->scales + group * PANEL);
 }
-
-enum { AHEAD = 16 }; /* steps of codes to prefetch */
 
 #if defined(ISA_AVX2)
 #include "rows_avx2.h"
@@ -43,7 +36,7 @@ enum { AHEAD = 16 }; /* steps of codes to prefetch */
 
 /* Affine levels are centred on 2**(bits - 1), which keeps sums small. This is what remains. */
 INLINE Floats group_shift(const Codes *c, const Decoder *d, i64 group, int bits) {
-    return load_bytes(c->zero_point + d->scales + group * PANEL) - (float)(1 << (bits - 1));
+    return to_floats(load_bytes(c->zero_point + d->scales + group * PANEL) - (1 << (bits - 1)));
 }
 
 /* The levels of the code that starts at bit `shift` of each word. */

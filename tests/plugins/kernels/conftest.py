@@ -26,6 +26,7 @@ AVX2_FLAGS = ["avx2", "fma3"]
 AVX512_FLAGS = [*AVX2_FLAGS, "avx512_bw", "avx512_dq", "avx512_vl"]
 X86_FLAGS = {
     "avx512_vpopcntdq": [*AVX512_FLAGS, "avx512_vpopcntdq"],
+    "avx512_vnni": [*AVX512_FLAGS, "avx512_vnni"],
     "avx512": AVX512_FLAGS,
     "avx2": AVX2_FLAGS,
 }
@@ -33,19 +34,24 @@ X86_FLAGS = {
 
 def cpu_isas():
     """List what this CPU runs, fastest first. Torch is asked, and not the library under test."""
-    if platform.machine().lower() in ("aarch64", "arm64"):
-        return ["neon", "portable"]
     capabilities = torch.cpu.get_capabilities()
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return ["neon_dotprod"] * bool(capabilities.get("dot")) + ["neon", "portable"]
     found = [isa for isa, flags in X86_FLAGS.items() if all(map(capabilities.get, flags))]
     return [*found, "portable"]
 
 
 CPU_ISAS = cpu_isas()
-BACKENDS = [
-    *(name for name in native.ISAS if name != "neon" or name in CPU_ISAS),
-    *(f"sanitized-{name}" for name in ("avx512_vpopcntdq", "avx512", "avx2", "portable")),
-    "arm-neon",
-]
+
+
+def backends(*left_out):
+    """Name each build and instruction set, but for sets that add nothing to the code under test."""
+    isas = [name for name in native.ISAS if name not in left_out]
+    return [
+        *(name for name in isas if "neon" not in name or name in CPU_ISAS),
+        *(f"sanitized-{name}" for name in isas if "neon" not in name),
+        *(f"arm-{name}" for name in isas if "neon" in name),
+    ]
 
 
 class Driver:
@@ -80,11 +86,13 @@ class Driver:
                 request.append(struct.pack("qq", -1, field or 0))
         self.process.stdin.write(b"".join(request))
         self.process.stdin.flush()
-        assert self.process.stdout.read(1) == b"\0", f"{operation} failed; see stderr"
+        status = self.process.stdout.read(1)
+        assert status, f"{operation} failed; see stderr"
         for field in fields:
             if isinstance(field, torch.Tensor):
                 data = self.process.stdout.read(field.nbytes)
                 ctypes.memmove(field.data_ptr(), data, len(data))
+        native.check_status(operation, status[0])
 
 
 @pytest.fixture(scope="session")
@@ -109,8 +117,17 @@ def built():
     assert native.supported_isas() == CPU_ISAS
 
 
-@pytest.fixture(scope="class", params=BACKENDS)
+@pytest.fixture(scope="class", params=backends("avx512_vnni", "neon_dotprod"))
 def backend(request, drivers, built):
+    yield from running_on(request, drivers)
+
+
+@pytest.fixture(scope="class", params=backends("avx512_vpopcntdq"))
+def int8_backend(request, drivers, built):
+    yield from running_on(request, drivers)
+
+
+def running_on(request, drivers):
     build, _, isa = request.param.rpartition("-")
     needs = isa.removesuffix("_vpopcntdq") if build else isa
     if build != "arm" and needs not in CPU_ISAS:
@@ -118,6 +135,7 @@ def backend(request, drivers, built):
     with pytest.MonkeyPatch.context() as patch:
         if build:
             driver = drivers(build)
+            patch.setenv(native.ISA_VARIABLE, "portable")  # or oneDNN may be preferred to C
             patch.setattr(native, "run", lambda op, *fields, work: driver.run(isa, op, fields))
         else:
             patch.setenv(native.ISA_VARIABLE, isa)

@@ -10,6 +10,7 @@ from torch import nn
 import runner
 from runner.compression.runtime.convert import kernel_report
 from runner.compression.tensor.packed import PackedInput
+from runner_plugins.kernels import int8
 from tests.plugins.kernels.layers import (
     SEEDS,
     SIZES,
@@ -29,6 +30,12 @@ STATIC = PackedInput(kind="static", scale=0.02, zero_point=131)
 TRANSFORMS = st.sampled_from(
     [STATIC, PackedInput(kind="static", scale=0.001), PackedInput(kind="dynamic")]
 )
+
+
+@pytest.fixture(autouse=True)
+def prefer_onednn(monkeypatch):
+    """As on a CPU with AMX. test_int8_native.py tests the C code."""
+    monkeypatch.setattr(int8, "_onednn_has_more_instructions", lambda: True)
 
 
 def quantized(module, transform=STATIC, bits=8, sparsity=0.0, zero=None):
@@ -87,7 +94,7 @@ def test_the_largest_products_do_not_saturate(layer):
 
 
 def test_an_asymmetric_weight_is_left_to_another_kernel():
-    layer = runner.convert(quantized(nn.Conv2d(8, 8, 3), zero=10), "cpu")
+    layer = runner.convert(quantized(nn.Conv2d(8, 8, 3, groups=2), zero=10), "cpu")
     assert "does not fit int8" in kernel_report(layer)[""].reason
 
 

@@ -140,7 +140,7 @@ def test_a_heavily_pruned_palette_goes_to_the_sparse_kernel(built):
 def test_the_input_transform_still_applies(kind, built):
     torch.manual_seed(0)
     transform = PackedInput(kind=kind, scale=0.3, zero_point=3)
-    layer, x = affine(nn.Linear(64, 20), 4, 32, 0.0, 1, transform), torch.randn(5, 64)
+    layer, x = affine(nn.Linear(64, 20), 4, 8, 0.0, 1, transform), torch.randn(5, 64)
     torch.testing.assert_close(converted(layer, "weight_only")(x), layer(x))
 
 
