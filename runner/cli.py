@@ -26,7 +26,8 @@ from runner.hydra_app import review
 from runner.hydra_app.compose import PRIMARY, make_hydra
 from runner.pipeline.tasks import execute
 from runner.runs.digests import one_snapshot
-from runner.runs.directory import RunDirectory, directory_for
+from runner.runs.directory import RunDirectory
+from runner.runs.locating import directory_for
 from runner.runs.result import Invocation
 from runner.sweeps.jobs import Task
 from runner.system import signals

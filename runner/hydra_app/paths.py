@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.config.settings import PATH_KEYS, RUN_DIRECTORY, check, resolved
 from runner.errors import UserError
-from runner.runs.directory import directory_for
+from runner.runs.locating import directory_for
 
 _ALL_PATH_KEYS = (*PATH_KEYS, "output_root", "run", "predict.input", "predict.output")
 # These hold the name of a model on a hub, or its folder.

@@ -16,7 +16,7 @@ from runner.config.settings import TOP_LEVEL_KEYS, check, is_under, lookup, reso
 from runner.errors import UserError, refuse, suggest
 from runner.hydra_app.resolvers import FINDINGS
 from runner.parsing.yaml import load_yaml
-from runner.runs.directory import directory_for
+from runner.runs.locating import directory_for
 
 _ANY_MODEL_TASK = (
     *("task", "run", "output_root", "plugins", "model", "data", "objective"),

@@ -21,8 +21,9 @@ from runner.runs import digests
 from runner.runs import fingerprint as fp
 from runner.runs.checkpoints import files
 from runner.runs.checkpoints.decision import CheckpointInfo
-from runner.runs.directory import RunDirectory, directory_for
+from runner.runs.directory import RunDirectory
 from runner.runs.inputs.tracker import InputTracker
+from runner.runs.locating import directory_for
 from runner.runs.opening import opened
 from runner.runs.result import Result
 from runner.system.atomic import write_text

@@ -16,8 +16,9 @@ from runner.report import run_table
 from runner.runs import digests, finished, json_files, result_file
 from runner.runs import fingerprint as fp
 from runner.runs.contention import at_work
-from runner.runs.directory import RunDirectory, directory_for
+from runner.runs.directory import RunDirectory
 from runner.runs.inputs.record import summary
+from runner.runs.locating import directory_for
 from runner.runs.result import Failure, Invocation, Note, Result
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from runner.runs.fingerprint import Identity
-from runner.runs.result import short_recipe_key
+from runner.runs.recipe_labels import short_recipe_key
 
 # A search's list has over a hundred keys. The report draws its entries instead.
 _CANDIDATES = "optimization.candidates"

@@ -158,8 +158,9 @@ def _checkpoints_of(donor: RunDirectory, identity: fp.Identity) -> list[Checkpoi
 
     def serves() -> bool:
         state = donor.state(strict=False)
-        deciding = fp.of_recorded_training if donor.inputs.exists() else fp.of_training
-        return bool(state and state.shareable and deciding(state.identity) == deciding(identity))
+        if state is None or not state.shareable:
+            return False
+        return donor.training_of(state.identity) == donor.training_of(identity)
 
     if not serves():
         return []

@@ -1,9 +1,8 @@
-"""Name and lock a run directory, and keep the record of what it holds."""
+"""Lock a run directory, and keep the record of what it holds."""
 
 import json
 import logging
 import os
-import re
 import shutil
 import threading
 from collections.abc import Iterable, Iterator
@@ -16,9 +15,9 @@ import attrs
 from attrs.validators import instance_of, optional
 from omegaconf import OmegaConf
 
-from runner.config.settings import PATH_KEYS, Node, ResumeSettings, Settings, lookup
+from runner.config.settings import PATH_KEYS, Node, ResumeSettings, lookup
 from runner.errors import UserError
-from runner.runs import digests, own_writing, result_file
+from runner.runs import digests, result_file
 from runner.runs import fingerprint as fp
 from runner.runs.result import Failure
 from runner.system import locks
@@ -60,65 +59,6 @@ class RunState:
         if fp.fingerprint(identity) in self.earlier:
             return True
         return not fp.differences(self.identity, identity)
-
-
-def directory_for(settings: Settings, identity: fp.Identity | None = None) -> Path:
-    """Return the directory of the run that `settings` describe."""
-    if settings.run:
-        return RunDirectory(Path(settings.run)).ours_or_free()
-    if settings.task == "report":
-        return Path(settings.output_root)
-    identity = identity or fp.identity(settings)
-    exact = _named(settings, identity)
-    if RunDirectory(exact).state(strict=settings.task not in ("train", "plan")):
-        return exact
-    snapshot = digests.snapshot()
-    for other, state in namesakes(settings):
-        if own_writing.explains(other, state.identity, settings, snapshot):
-            return other
-    if settings.task in ("train", "plan"):
-        return exact
-    # `task=benchmark benchmark.threads=2` means the same model, measured another way.
-    loose = (*fp.MEASURING, "resume.load")
-    for other, state in namesakes(settings):
-        if fp.without(state.identity, loose) == fp.without(identity, loose):
-            return other
-    return exact
-
-
-def namesakes(settings: Settings) -> Iterator[tuple[Path, RunState]]:
-    """Yield the runs under `output_root` that have this config's `name`."""
-    for path in sorted(Path(settings.output_root).glob(f"{_slug(settings)}-*")):
-        state = RunDirectory(path).state(strict=False)
-        if state:
-            yield path, state
-
-
-def forwarding_file(settings: Settings, identity: fp.Identity) -> Path:
-    """Return the file that names the directory of a run whose own writing gave it `identity`."""
-    return Path(settings.output_root, ".forwards", f"{_slug(settings)}-{fp.fingerprint(identity)}")
-
-
-def _slug(settings: Settings) -> str:
-    return re.sub(r"[^A-Za-z0-9_.-]+", "_", str(settings.name)).strip("._-")[:60] or "run"
-
-
-def _named(settings: Settings, identity: fp.Identity) -> Path:
-    with suppress(OSError, ValueError):
-        name = forwarding_file(settings, identity).read_text(encoding="utf-8")
-        path = Path(settings.output_root, name)
-        state = RunDirectory(path).state(strict=False)
-        if state and state.is_of(identity):
-            return path
-
-    # A run that was continued under another config keeps its folder; the old config gets a new one.
-    for attempt in count():
-        salted = {**identity, "attempt": attempt} if attempt else identity
-        path = Path(settings.output_root, f"{_slug(settings)}-{fp.fingerprint(salted)}")
-        state = RunDirectory(path).state(strict=False)
-        if state is None or state.is_of(identity):
-            break
-    return path
 
 
 class RunDirectory:
@@ -199,6 +139,12 @@ class RunDirectory:
         """Whether model.safetensors is the file that the optimize stage wrote."""
         state = self.state()
         return bool(state and self.packed.exists() and state.packed == digests.of_file(self.packed))
+
+    def training_of(self, identity: fp.Identity) -> fp.Identity:
+        """Return the part of `identity` that must be equal for this run's checkpoints to serve."""
+        if self.inputs.exists():
+            return fp.of_recorded_training(identity)
+        return fp.of_training(identity)
 
     def rewinds(self) -> int:
         state = self.state()
@@ -282,8 +228,7 @@ class RunDirectory:
 
     def _check_continuation(self, old: fp.Identity, new: fp.Identity) -> bool:
         """Whether the training becomes longer. Any other change of it is refused."""
-        deciding = fp.of_recorded_training if self.inputs.exists() else fp.of_training
-        changed = fp.differences(deciding(old), deciding(new))
+        changed = fp.differences(self.training_of(old), self.training_of(new))
         limit = "trainer.max_epochs"
         is_longer = changed == [limit] and new.get(limit, -1) > old.get(limit, -1) >= 0
         if changed and not is_longer:

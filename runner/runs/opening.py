@@ -8,10 +8,11 @@ from pathlib import Path
 from runner.config.settings import Node, Settings
 from runner.runs import digests, outdated, own_writing
 from runner.runs import fingerprint as fp
-from runner.runs.directory import RunDirectory, forwarding_file, namesakes
+from runner.runs.directory import RunDirectory
 from runner.runs.inputs import record
 from runner.runs.inputs.record import InputRecord
 from runner.runs.inputs.tracker import InputTracker, stored_record
+from runner.runs.locating import forwarding_file, namesakes
 from runner.system import file_watch
 from runner.system.atomic import write_text
 

@@ -9,6 +9,7 @@ import attrs
 import cattrs
 
 from runner.runs import json_files
+from runner.runs.recipe_labels import recipe_label
 from runner.runs.result import (
     ExportEntry,
     FailedExport,
@@ -18,7 +19,6 @@ from runner.runs.result import (
     Result,
     UnmeasuredFile,
     file_to_ship,
-    recipe_label,
 )
 
 Content = dict[str, Any]

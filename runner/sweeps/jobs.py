@@ -20,9 +20,11 @@ from runner.errors import UserError
 from runner.hydra_app.compose import PRIMARY
 from runner.pipeline.tasks import execute, record_failure
 from runner.runs import fingerprint as fp
-from runner.runs.directory import RunDirectory, directory_for
+from runner.runs.directory import RunDirectory
 from runner.runs.finished import finished_result
-from runner.runs.result import Invocation, recipe_label
+from runner.runs.locating import directory_for
+from runner.runs.recipe_labels import recipe_label
+from runner.runs.result import Invocation
 
 _SWEEP_OVERRIDE = re.compile(r"[+~]*hydra[./](launcher|sweeper|sweep|mode|job\.id|job\.num)\b")
 

@@ -19,7 +19,8 @@ from runner.console.text import shell_command
 from runner.errors import UserError
 from runner.runs.contention import at_work
 from runner.runs.digests import one_snapshot
-from runner.runs.directory import RunDirectory, directory_for
+from runner.runs.directory import RunDirectory
+from runner.runs.locating import directory_for
 from runner.sweeps.isolation import JobDied, call_in_fork
 from runner.sweeps.jobs import Task, prepare
 

@@ -1,1 +1,1 @@
-"""Atomic writes, locks and signals."""
+"""Atomic writes, locks, signals, clocks, and the watch on files."""

@@ -4,28 +4,23 @@ Each access is also appended to a journal. That is how loader workers and DDP ra
 and how they outlast a kill. Readers written in C raise no event.
 """
 
-import glob
 import hashlib
 import json
 import os
-import site
 import sys
-import sysconfig
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from importlib.util import source_from_cache
 from pathlib import Path
 from types import FrameType
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from runner.system import failed_lookups
+from runner.system.audit_events import EVENTS, IMPORTER, Kind, absolute, access_of
+from runner.system.installed import installed_folders, is_installed
 
-# "create" is a write to a path that was not there. The path of a "list" is a glob pattern.
-# A "miss" is a path that the user's code looked for and did not find.
-Kind = Literal["read", "import", "list", "write", "create", "miss"]
 # A file's size and time of change; None if there is no such file.
 Stamp = list[int] | None
 
@@ -44,13 +39,8 @@ class Access(NamedTuple):
 
 
 Accesses = dict[tuple[Kind, str], Access]
-SHARED_MEMORY = "/dev/shm"
 
 _JOURNAL_VARIABLE = "SHRINK_RUNNER_JOURNAL"
-_SYSTEM = (
-    *("/dev", "/etc", "/lib", "/proc", "/sys", "/usr/bin", "/usr/lib", "/usr/local/cuda"),
-    *("/usr/share/fonts", "/usr/share/zoneinfo"),
-)
 # What these read decides no result: source lines for tracebacks, package lists, trackers' stores.
 _BYSTANDERS = (
     *("linecache.", "inspect.", "pkgutil.", "importlib.metadata.", "importlib_metadata."),
@@ -61,11 +51,6 @@ _BYSTANDERS = (
 _NO_MISSES = ("runner.", "runner_plugins.", "shutil.")
 # The coarsest file systems round a file's time down by this much.
 _CLOCK_STEP_NS = 2 * 10**9
-_IMPORTER = "<frozen importlib._bootstrap"
-_LISTINGS = ("os.listdir", "os.scandir")
-_GLOBS = ("glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob")
-_CREATIONS = ("os.mkdir", "os.rename", "tempfile.mkstemp")
-_EVENTS = frozenset(("open", *_LISTINGS, *_GLOBS, *_CREATIONS))
 
 _watches: list["FileWatch"] = []
 _thread = threading.local()
@@ -178,24 +163,10 @@ def stamp_of(path: str) -> Stamp:
     return [status.st_size, status.st_mtime_ns]
 
 
-def is_installed(path: str) -> bool:
-    """Whether an absolute path belongs to Python, an installed library or the system."""
-    if f"{os.sep}site-packages{os.sep}" in path:
-        return True
-    return path.startswith(_installed_folders()) and not path.startswith(SHARED_MEMORY + os.sep)
-
-
-@cache
-def _installed_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-    folders += [site.getusersitepackages(), *_SYSTEM]
-    return tuple(folder + os.sep for folder in folders)
-
-
 @cache
 def _install_hook() -> None:
     """Install the hook once: Python can't remove one."""
-    _installed_folders()
+    installed_folders()
     sys.addaudithook(_on_event)
     if hasattr(os, "register_at_fork"):
         # Else each epoch's workers would report the same files again.
@@ -208,12 +179,12 @@ def _catch_up_all() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or not _watches or getattr(_thread, "paused", False):
+    if event not in EVENTS or not _watches or getattr(_thread, "paused", False):
         return
     # An error here would be raised from the user's own call. A descriptor gives a TypeError.
     with paused(), suppress(OSError, TypeError, ValueError):
         caller = sys._getframe(1)
-        access = _access(event, arguments, caller)
+        access = access_of(event, arguments, caller)
         if access is not None:
             _note(*access, _is_relative(event, arguments), caller)
 
@@ -221,7 +192,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 def _on_failed_lookup(path: Any, caller: FrameType) -> None:
     if _watches and not getattr(_thread, "paused", False):
         with paused(), suppress(OSError, TypeError, ValueError):
-            _note("miss", _absolute(path), _is_relative("os.stat", (path,)), caller)
+            _note("miss", absolute(path), _is_relative("os.stat", (path,)), caller)
 
 
 def _is_relative(event: str, arguments: tuple[Any, ...]) -> bool:
@@ -232,52 +203,6 @@ def _is_relative(event: str, arguments: tuple[Any, ...]) -> bool:
     if any(os.path.isabs(part or ".") for part in parts):  # noqa: PTH117
         return False
     return os.getcwd() == _watches[-1]._folder  # noqa: PTH109
-
-
-def _access(event: str, arguments: tuple[Any, ...], caller: FrameType) -> tuple[Kind, str] | None:
-    """Turn an event into a kind and an absolute path."""
-    if event in _GLOBS:
-        return "list", _pattern(event, arguments)
-    if event in _LISTINGS:
-        if _lists_for_itself(caller):
-            return None
-        return "list", glob.escape(_absolute(arguments[0] or ".")) + os.sep + "*"
-
-    path = _absolute(arguments[1] if event == "os.rename" else arguments[0])
-    if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_CREAT | os.O_TRUNC):
-        if not caller.f_code.co_filename.startswith(_IMPORTER):
-            return "read", path
-        if f"{os.sep}__pycache__{os.sep}" in path:
-            path = source_from_cache(path)
-        return "import", path
-    if os.path.lexists(path):
-        return "write", path
-    return "create", path
-
-
-def _pattern(event: str, arguments: tuple[Any, ...]) -> str:
-    if event == "glob.glob/2":
-        pattern, recursive, folder, _ = arguments
-        pattern = os.fsdecode(pattern)
-        if not recursive:
-            pattern = pattern.replace("**", "*")
-    else:
-        folder, pattern = arguments
-        if event == "pathlib.Path.rglob":
-            pattern = Path("**", pattern)
-    return os.path.normpath(Path(glob.escape(_absolute(folder or ".")), pattern))
-
-
-def _lists_for_itself(caller: FrameType) -> bool:
-    """Whether a listing is part of an import, a removal, or a glob that has its own event."""
-    module = str(caller.f_globals.get("__name__")).partition(".")[0]
-    if module == "pathlib":
-        return caller.f_code.co_name not in ("iterdir", "walk")
-    return module in ("glob", "shutil") or caller.f_code.co_filename.startswith(_IMPORTER)
-
-
-def _absolute(path: Any) -> str:
-    return os.path.abspath(os.fsdecode(path))  # noqa: PTH100
 
 
 def _note(kind: Kind, path: str, relative: bool, caller: FrameType) -> None:
@@ -293,7 +218,7 @@ def _note(kind: Kind, path: str, relative: bool, caller: FrameType) -> None:
         return
 
     frame: FrameType | None = caller
-    while frame is not None and not frame.f_code.co_filename.startswith(_IMPORTER):
+    while frame is not None and not frame.f_code.co_filename.startswith(IMPORTER):
         is_bystander = f"{frame.f_globals.get('__name__')}.".startswith(_BYSTANDERS)
         if is_bystander and kind in ("read", "list", "miss"):
             return
@@ -316,7 +241,7 @@ def _is_for_user(caller: FrameType) -> bool:
     while frame is not None:
         file = frame.f_code.co_filename
         module = f"{frame.f_globals.get('__name__')}."
-        if file.startswith(_IMPORTER) or module.startswith(_NO_MISSES):
+        if file.startswith(IMPORTER) or module.startswith(_NO_MISSES):
             return False
         if not (file.startswith("<frozen ") or is_installed(file)):
             return True

@@ -11,7 +11,7 @@ from runner.config.settings import check, resolved
 from runner.config.targets import locate
 from runner.errors import UserError
 from runner.hydra_app import rule_overrides as module_rules
-from runner.runs.directory import directory_for
+from runner.runs.locating import directory_for
 
 CONF = Path(__file__).parents[2] / "conf"
 OPTIONS = [f"{path.parent.name}={path.stem}" for path in sorted(CONF.glob("*/*.yaml"))]

@@ -12,7 +12,7 @@ import runner
 from runner.config.settings import RUN_DIRECTORY, check, lookup, resolved
 from runner.errors import UserError
 from runner.hydra_app.compose import make_hydra
-from runner.runs.directory import directory_for
+from runner.runs.locating import directory_for
 from tests.command import run
 from tests.plugins.data import tiny_hub
 

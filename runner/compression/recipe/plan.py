@@ -1,55 +1,33 @@
 """Work out what a config would do to a model, without changing anything."""
 
-import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 from torch import nn
 
 from runner.compression.attached.edits import Edits, apply_edits, edits_of, undone_afterwards
-from runner.compression.attached.report import ModuleReport, ModuleStatus, own_tensors
-from runner.compression.attached.resizing import Resize, is_slimmed, resize_of
-from runner.compression.attached.shadow import STACK, latent, stacks_of
-from runner.compression.methods import Codec, Method, Pruner, Slimmer
+from runner.compression.attached.report import ModuleReport
+from runner.compression.attached.resizing import is_slimmed
+from runner.compression.attached.shadow import STACK, stacks_of
 from runner.compression.recipe import checks, rules
 from runner.compression.recipe.config import OptimizationConfig, Rule
 from runner.compression.recipe.passes import apply_passes
-from runner.compression.recipe.ties import ParameterUses, Site, parameter_uses
-from runner.compression.recipe.widths import WidthPlan, plan_widths, slimmer_of
+from runner.compression.recipe.rows import file_bytes, module_reports
+from runner.compression.recipe.targets import (
+    ModulePlan,
+    WeightPlan,
+    calibration_problems,
+    plan_weight,
+    tie_problems,
+)
+from runner.compression.recipe.ties import parameter_uses
+from runner.compression.recipe.widths import WidthPlan, plan_widths
 from runner.compression.slimming.refit import Slimming
 from runner.compression.tensor.calls import Inputs
-from runner.compression.tensor.layers import layers_of, unsupported_reason
+from runner.compression.tensor.layers import unsupported_reason
 from runner.errors import UserError, refuse
 
-# Roughly what the safetensors header and the manifest spend on each.
-_BYTES_PER_TENSOR = 75
-_BYTES_PER_MODULE = 60
-_BYTES_PER_WEIGHT = 110
-_BYTES_PER_FILE = 120
-_BYTES_PER_SHRINKAGE = 55
-
-
-@attrs.frozen
-class WeightPlan:
-    """One weight to compress. It has several sites if it is tied."""
-
-    sites: tuple[Site, ...]
-    pruner: Pruner | None
-    codec: Codec | None
-
-    def predicted_bytes(self, float_bytes: int) -> int:
-        """Count bit-packed codes and an entropy-coded mask. Coding the codes may save more."""
-        layer = self.sites[0].layer
-        sparsity = self.pruner.sparsity if self.pruner else 0.0
-        code_bits: float = 8 * float_bytes
-        side_bytes = 0
-        if self.codec:
-            code_bits = self.codec.bits
-            side_bytes = self.codec.side_bytes(layer)
-        shares = (sparsity, 1 - sparsity)
-        mask_bits = -sum(share * math.log2(share) for share in shares if share > 0)
-        bits_per_weight = (1 - sparsity) * code_bits + mask_bits
-        return math.ceil(bits_per_weight * layer.rows * layer.columns / 8) + side_bytes
+__all__ = ["Plan", "WeightPlan", "float_in_first_release", "make_plan"]
 
 
 @attrs.frozen
@@ -64,17 +42,6 @@ class Plan:
     targets: tuple[WeightPlan, ...]
     edits: Edits = attrs.field(factory=dict)
     slimming: Slimming | None = None
-
-
-@attrs.define
-class _ModulePlan:
-    """A module with its winning rule, and what planning has found to say about it."""
-
-    name: str
-    module: nn.Module
-    match: rules.Match[Rule]
-    skipped: str | None = None
-    notes: list[str] = attrs.field(factory=list)
 
 
 def make_plan(
@@ -148,24 +115,24 @@ def _plan_edited(
     targets = []
     for uses in parameter_uses(model, [(entry.name, entry.module) for entry in entries]):
         users = [by_name[name] for name in uses.modules]
-        target = _plan_weight(uses, users, problems)
+        target = plan_weight(uses, users, problems)
         if target:
             targets.append(target)
     if not has_calibration:
         for target in targets:
             match = by_name[target.sites[0].module].match
-            problems.extend(_calibration_problems(match, target))
+            problems.extend(calibration_problems(match, target))
     refuse(problems)
 
-    reports = tuple(_module_reports(entries, targets))
-    return Plan(reports, _file_bytes(model, reports, targets), tuple(targets))
+    reports = tuple(module_reports(entries, targets))
+    return Plan(reports, file_bytes(model, reports, targets), tuple(targets))
 
 
 def _match_modules(
     model: nn.Module, config: OptimizationConfig, problems: list[str]
-) -> list[_ModulePlan]:
+) -> list[ModulePlan]:
     """Find the rule of each module that has parameters. A module with two names is listed once."""
-    entries: dict[nn.Module, _ModulePlan] = {}
+    entries: dict[nn.Module, ModulePlan] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         has_parameters = next(module.parameters(recurse=False), None) is not None
         if not has_parameters and unsupported_reason(module):
@@ -181,10 +148,10 @@ def _match_modules(
                 "model, and put all methods into one config."
             )
             break
-        entry = _ModulePlan(name, module, match, _skip_reason(module, match))
+        entry = ModulePlan(name, module, match, _skip_reason(module, match))
         entry.notes.extend(filter(None, (edit.note() for edit in edits_of(module))))
         if module in entries:
-            problems.extend(_tie_problems([entries[module], entry]))
+            problems.extend(tie_problems([entries[module], entry]))
         else:
             entries[module] = entry
     return list(entries.values())
@@ -196,185 +163,3 @@ def _skip_reason(module: nn.Module, match: rules.Match[Rule]) -> str | None:
     if match.label:
         return "its rule leaves it float"
     return "no rule covers it"
-
-
-def _weight_methods(rule: Rule) -> dict[str, Method]:
-    """Return the rule's pruner and codec, by name."""
-    methods = rule.methods if rule else {}
-    return {name: method for name, method in methods.items() if not isinstance(method, Slimmer)}
-
-
-def _tie_problems(users: list[_ModulePlan]) -> Iterator[str]:
-    first, *others = users
-    for other in others:
-        if _weight_methods(other.match.config) != _weight_methods(first.match.config):
-            yield (
-                f'"{first.name}" and "{other.name}" share one weight, but their rules differ '
-                f"({first.match.path} and {other.match.path}). Give tied weights the same rule."
-            )
-
-
-def _plan_weight(
-    uses: ParameterUses, users: list[_ModulePlan], problems: list[str]
-) -> WeightPlan | None:
-    """Choose the methods for one parameter, and note on its `users` what differs from the rule."""
-    if not uses.sites:
-        return None
-    tie_problems = list(_tie_problems(users))
-    problems.extend(tie_problems)
-    asked = _weight_methods(users[0].match.config)
-    if tie_problems or not asked:
-        return None
-    if not uses.compressible:
-        names = " and ".join(f'"{user.name}"' for user in users)
-        for user in users:
-            user.skipped = f"{names} share this weight but use it in different ways"
-        return None
-
-    methods = [
-        _adapt_method(name, method, uses.sites, users, problems) for name, method in asked.items()
-    ]
-    pruner = next((method for method in methods if isinstance(method, Pruner)), None)
-    codec = next((method for method in methods if isinstance(method, Codec)), None)
-    for user, site in zip(users, uses.sites, strict=True):
-        if codec and site.layer.hidden_input and codec.input_transform():
-            user.notes.append(f"input stays as it is: {site.layer.hidden_input}")
-    return WeightPlan(uses.sites, pruner, codec)
-
-
-def _adapt_method(
-    name: str,
-    method: Method,
-    sites: tuple[Site, ...],
-    users: list[_ModulePlan],
-    problems: list[str],
-) -> Method:
-    """Return `method`, or its substitute if it can't serve one of the sites.
-
-    A rule that names the very module or class is refused instead of changed.
-    """
-    for user, site in zip(users, sites, strict=True):
-        objection = method.objection(site.layer)
-        if not objection:
-            continue
-        substitute = None
-        if not user.match.exact:
-            substitute = method.substitute(site.layer)
-        if substitute is None:
-            problems.append(
-                f'{user.match.path}.{name}: can\'t serve "{user.name}": {objection}. '
-                "Give that module another rule, or null."
-            )
-            continue
-        changes = _describe_changes(method, substitute)
-        for tied_user in users:
-            tied_user.notes.append(f"{name} uses {changes}: {objection}")
-        method = substitute
-    return method
-
-
-def _describe_changes(old: Method, new: Method) -> str:
-    before = attrs.asdict(old)  # type: ignore[arg-type]
-    after = attrs.asdict(new)  # type: ignore[arg-type]
-    changes = []
-    for key, value in after.items():
-        if value != before[key]:
-            shown = "null" if value is None else value
-            changes.append(f"{key}: {shown}")
-    return ", ".join(changes)
-
-
-def _calibration_problems(match: rules.Match[Rule], target: WeightPlan) -> Iterator[str]:
-    """Yield an error for each of the weight's methods that can't do without calibration data."""
-    not_needed = set()
-    if all(site.layer.hidden_input for site in target.sites):
-        not_needed.add("inputs")
-    methods = [method for method in (target.pruner, target.codec) if method]
-    for name, method in zip(_weight_methods(match.config), methods, strict=True):
-        if method.needs() - not_needed:
-            yield (
-                f"{match.path}.{name}: these settings need calibration data, and there is none. "
-                "Pass calibration=batches, or choose settings that work from the weights alone."
-            )
-
-
-def _module_reports(
-    entries: list[_ModulePlan], targets: list[WeightPlan]
-) -> Iterator[ModuleReport]:
-    """Yield a row for each module. A tied tensor's bytes count in its first module."""
-    by_site = {(site.module, site.parameter): target for target in targets for site in target.sites}
-    counted: set[int] = set()
-    for entry in entries:
-        size = 0
-        module_target = None
-        for name, tensor in own_tensors(entry.module).items():
-            target = by_site.get((entry.name, name))
-            if target:
-                module_target = target
-            if id(tensor) in counted:
-                continue
-            counted.add(id(tensor))
-            if target:
-                size += target.predicted_bytes(tensor.element_size())
-            else:
-                size += tensor.nbytes
-        yield _module_report(entry, module_target, size)
-
-
-def _module_report(entry: _ModulePlan, target: WeightPlan | None, size: int) -> ModuleReport:
-    parameters = entry.module._parameters
-    first_name = next(name for name in parameters if parameters[name] is not None)
-    bits = 8 * latent(entry.module, first_name).element_size()
-    sparsity = 0.0
-    methods = []
-    skipped = entry.skipped
-    note = "; ".join(dict.fromkeys(entry.notes)) or None
-    widths = _widths(entry.module)
-    slimmer = slimmer_of(entry.match.config)
-    if widths:
-        methods = [slimmer[0] if slimmer else Resize.name]
-        skipped = None
-    elif slimmer and not target and not skipped:
-        skipped = note or "its rule keeps all its outputs"
-        note = None
-    if target:
-        methods += _weight_methods(entry.match.config)
-        skipped = None
-        if target.codec:
-            bits = target.codec.bits
-        if target.pruner:
-            sparsity = target.pruner.sparsity
-    status = ModuleStatus(
-        rule=entry.match.label, methods=methods, skipped=skipped, note=note, widths=widths
-    )
-    type_name = type(entry.module).__name__
-    return status.report(entry.name, type_name, bits=bits, sparsity=sparsity, size=size)
-
-
-def _widths(module: nn.Module) -> tuple[int, int] | None:
-    """Return a layer's output channels before and after, if it lost inputs or outputs."""
-    resize = resize_of(module)
-    layer = layers_of(module).get("weight")
-    if resize is None or layer is None or "weight" not in resize.tensors:
-        return None
-    change = resize.tensors["weight"]
-    return change.before[layer.axis], change.after[layer.axis]
-
-
-def _file_bytes(
-    model: nn.Module, reports: tuple[ModuleReport, ...], targets: list[WeightPlan]
-) -> int:
-    """Add up the listed modules, the buffers of all others, and the file's own records."""
-    listed = {report.name for report in reports}
-    total = sum(report.bytes for report in reports)
-    for name, module in model.named_modules():
-        resize = resize_of(module)
-        if resize:
-            total += _BYTES_PER_SHRINKAGE * (1 + len(resize.tensors) + len(resize.attributes))
-        for tensor in own_tensors(module).values():
-            total += _BYTES_PER_TENSOR
-            if name not in listed:
-                total += tensor.nbytes
-    total += _BYTES_PER_MODULE * len(reports)
-    total += _BYTES_PER_WEIGHT * len(targets)
-    return total + _BYTES_PER_FILE

@@ -12,7 +12,9 @@ from runner.runs import digests
 from runner.runs.inputs import code, files, hub
 from runner.runs.inputs.files import Absence, FileState, Listing
 from runner.runs.inputs.record import PARTS, InputRecord, Inputs, Part
-from runner.system.file_watch import Access, Accesses, Kind, is_installed, stamp_of
+from runner.system.audit_events import Kind
+from runner.system.file_watch import Access, Accesses, stamp_of
+from runner.system.installed import is_installed
 
 
 @attrs.frozen

@@ -11,7 +11,7 @@ from types import ModuleType
 import attrs
 
 from runner.runs import digests
-from runner.system.file_watch import is_installed
+from runner.system.installed import is_installed
 
 _OUR_PACKAGES = ("runner", "runner_plugins", "runner_conf", "hydra_plugins.shrink_runner")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import attrs
 
 from runner.runs import digests
-from runner.system.file_watch import SHARED_MEMORY
+from runner.system.installed import SHARED_MEMORY
 
 # In place of the digest of a file that changed between its reading and its hashing.
 UNKNOWN = "unknown"
