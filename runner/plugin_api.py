@@ -60,6 +60,7 @@ from runner.compression.tensor.precision import half_type, in_type_of
 from runner.compression.trials import Allowance, Option, Trial
 from runner.console import FILE_ONLY
 from runner.console.progress import track
+from runner.console.text import first_few
 from runner.data.source import DataInfo, DataSource, GuideRequest, InputGuide, NewInputs, Splits
 from runner.errors import UserError, refuse, require, require_extra, suggest
 from runner.exporting.check import CheckedBatch, WrongOutputsError, check_outputs, output_error
@@ -207,5 +208,6 @@ __all__ = [  # noqa: RUF022
     "FILE_ONLY",
     "atomic_files",
     "atomic_path",
+    "first_few",
     "track",
 ]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from runner.plugin_api import NewInputs
+from runner.plugin_api import NewInputs, map_tensors
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -33,10 +33,7 @@ class Arrays(Dataset[Any]):
         return len(self.rows)
 
     def __getitem__(self, index: int) -> tuple[Any, Tensor]:
-        inputs, targets = self.fetch(torch.tensor([index]))
-        if isinstance(inputs, dict):
-            return {name: values[0] for name, values in inputs.items()}, targets[0]
-        return inputs[0], targets[0]
+        return first_sample(self.fetch(torch.tensor([index])))
 
     def fetch(self, indices: Tensor) -> tuple[Any, Tensor]:
         """Return a whole batch of inputs and targets."""
@@ -72,3 +69,9 @@ def unlabelled(
     """Wrap inputs to predict on, with zeros in place of targets."""
     samples = Arrays(inputs, torch.zeros(len(names), dtype=torch.int64), prepare=prepare)
     return NewInputs(samples=samples, names=names)
+
+
+def first_sample(batch: tuple[Any, Tensor]) -> tuple[Any, Tensor]:
+    """Take the inputs and the target of one sample out of a batch that `fetch` has made."""
+    inputs, targets = batch
+    return map_tensors(lambda values: values[0], inputs), targets[0]

@@ -17,6 +17,7 @@ from runner.plugin_api import UserError, track
 
 from ..models.hf.sentence_files import text_settings
 from ..models.hub import from_pretrained, load_tokenizer
+from .arrays import first_sample
 
 log = logging.getLogger(__name__)
 _LONGEST_DEFAULT = 512
@@ -24,7 +25,7 @@ _TEXTS_AT_ONCE = 1024
 
 
 @attrs.frozen(eq=False, slots=False)
-class Tokens(Dataset[Any]):
+class TokenizedTexts(Dataset[Any]):
     """Some `rows` of tokenized texts. A batch is padded to its longest text.
 
     Attributes:
@@ -46,8 +47,7 @@ class Tokens(Dataset[Any]):
         return len(self.rows)
 
     def __getitem__(self, index: int) -> tuple[dict[str, Tensor], Tensor]:
-        inputs, targets = self.fetch(torch.tensor([index]))
-        return {name: values[0] for name, values in inputs.items()}, targets[0]
+        return first_sample(self.fetch(torch.tensor([index])))
 
     def fetch(self, indices: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Return a whole batch of inputs, each [batch, tokens], and targets."""
@@ -66,7 +66,7 @@ class Tokens(Dataset[Any]):
     def lengths_for_batching(self) -> Tensor:
         return self.starts.diff()[self.rows]
 
-    def take(self, indices: NDArray[np.int64]) -> "Tokens":
+    def take(self, indices: NDArray[np.int64]) -> "TokenizedTexts":
         return attrs.evolve(self, rows=self.rows[indices])
 
 
@@ -80,7 +80,7 @@ def tokenize(
     pretrained: str,
     length: int | None,
     targets: Tensor | None = None,
-) -> Tokens:
+) -> TokenizedTexts:
     """Tokenize one column of texts, or two as pairs. Without `targets`, zeros stand in for them."""
     tokenizer = load_tokenizer(pretrained)
     config = from_pretrained("AutoConfig", pretrained, "data.pretrained")
@@ -119,7 +119,7 @@ def tokenize(
         padding_side = tokenizer.padding_side
     if targets is None:
         targets = torch.zeros(len(counts), dtype=torch.int64)
-    return Tokens(
+    return TokenizedTexts(
         values={name: torch.cat(parts[name]) for name in names},
         starts=torch.tensor([0, *counts]).cumsum(0),
         targets=targets,

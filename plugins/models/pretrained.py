@@ -10,7 +10,14 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from runner.plugin_api import UserError, WeightsOrigin, load_on_demand, require, set_weights_origin
+from runner.plugin_api import (
+    UserError,
+    WeightsOrigin,
+    first_few,
+    load_on_demand,
+    require,
+    set_weights_origin,
+)
 
 from .hub import find_file, from_pretrained, silence_transformers
 from .shards import find_shards
@@ -140,12 +147,9 @@ def _why_training_is_needed(config: Any, model: Any, head_replaced: bool) -> str
 
 
 def _warn_of_random_weights(name: str, keys: list[str]) -> None:
-    listed = ", ".join(keys[:_MAX_LISTED_KEYS])
-    if len(keys) > _MAX_LISTED_KEYS:
-        listed += f" and {len(keys) - _MAX_LISTED_KEYS} more"
     log.warning(
         "model.name=%s has no weights that fit %s. They start at random, so the model needs "
         "training or weights=.",
         name,
-        listed,
+        first_few(keys, _MAX_LISTED_KEYS),
     )

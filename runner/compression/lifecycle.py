@@ -85,7 +85,7 @@ def compress_measured(
     elif isinstance(calibration, Iterator):
         watched, calibration = peek(calibration)
     plan = make_plan(model, config, has_calibration=calibration is not None, batches=watched)
-    if config.finetune.epochs or config.finetune.from_start:
+    if config.finetune.trains:
         log.warning("compress does not train, so finetune is ignored. Use OptimizationCallback.")
     _log_notes(model, config, plan)
     float_model = Snapshot(model)

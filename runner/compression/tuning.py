@@ -15,7 +15,7 @@ from runner.compression.attached.shadow import input_keyword, input_of, transfor
 from runner.compression.attached.weights import AttachedWeight
 from runner.compression.calibration import requiring_gradients
 from runner.compression.tensor.batches import evaluating, run_batch
-from runner.compression.tensor.calls import Inputs, map_tensors, tensors
+from runner.compression.tensor.calls import Inputs, map_tensors, plain_batch, tensors
 from runner.compression.tensor.packed import to_matrix
 from runner.compression.tensor.padding import Padding
 from runner.compression.trials import Trial, choose
@@ -227,7 +227,7 @@ def _is_first_row(alone: Tensor, together: Tensor) -> bool:
 
 def _leading_size(batch: Inputs) -> int | None:
     """Return the size of axis 0 if all tensors agree on it."""
-    sizes = {x.shape[:1] for x in tensors(_plain(batch))}
+    sizes = {x.shape[:1] for x in tensors(plain_batch(batch))}
     if len(sizes) != 1 or () in sizes:
         return None
     return int(sizes.pop()[0])
@@ -235,11 +235,5 @@ def _leading_size(batch: Inputs) -> int | None:
 
 def _cut(batch: Inputs, start: int, stop: int) -> Inputs:
     # A copy, since a forward may write into its inputs.
-    piece: Inputs = map_tensors(lambda x: x[start:stop].clone(), _plain(batch))
+    piece: Inputs = map_tensors(lambda x: x[start:stop].clone(), plain_batch(batch))
     return piece
-
-
-def _plain(batch: Inputs) -> Inputs:
-    if isinstance(batch, Mapping):
-        return dict(batch)
-    return batch

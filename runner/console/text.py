@@ -1,8 +1,8 @@
-"""Escape users' text, so that it stays text wherever it is shown."""
+"""Escape users' text, so that it stays text wherever it is shown, and shorten lists."""
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # What a terminal obeys, the marks that reverse a line's direction, and the lone surrogates that
 # stand for the undecodable bytes of a file name. Line feed and tab are left out.
@@ -46,3 +46,11 @@ def escape_csv_cell(text: str) -> str:
     except ValueError:
         return f"'{text}"
     return text
+
+
+def first_few(items: Sequence[str], most: int) -> str:
+    """List at most `most` items and count the rest, as in `a, b and 3 more`."""
+    listed = ", ".join(items[:most])
+    if len(items) > most:
+        return f"{listed} and {len(items) - most:,} more"
+    return listed

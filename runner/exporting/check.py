@@ -8,7 +8,8 @@ import attrs
 import torch
 from torch import Tensor
 
-from runner.compression.tensor.calls import Inputs, tensors
+from runner.compression.tensor.calls import Inputs, describe_shapes, tensors
+from runner.compression.tensor.precision import HALF_TYPES
 from runner.exporting.channels import worst_channel
 
 # Allows for sums in another order, and for batch norm folded into weights.
@@ -68,7 +69,7 @@ def check_outputs(
     for batch, error in zip(batches, errors, strict=True):
         if error <= limit:
             continue
-        shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors(batch.inputs)[:4])
+        shapes = describe_shapes(batch.inputs)
         fix = "Make it free of random numbers, and the same under torch.export"
         if errors[0] <= limit:
             fix = "It is right on the traced example, so remove any Python branch or loop on a size"
@@ -152,7 +153,7 @@ def allowed_output_error(
     if unrounded is not None:
         quantizer_error = output_error(unrounded, expected)
         return min(_MAX_ERROR, _ROUNDING_ERROR + 2 * quantizer_error)
-    is_16_bit = any(x.dtype in (torch.float16, torch.bfloat16) for x in expected)
+    is_16_bit = any(x.dtype in HALF_TYPES for x in expected)
     if runtime_rounds or is_16_bit:
         return _ROUNDING_ERROR
     return _FLOAT_ERROR

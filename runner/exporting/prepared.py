@@ -2,7 +2,7 @@
 
 import copy
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import attrs
 import torch
@@ -12,7 +12,14 @@ from runner.compression.attached.weights import CompressedWeight, compressed_wei
 from runner.compression.lifecycle import detach
 from runner.compression.runtime.convert import reset_runtime
 from runner.compression.tensor.batches import evaluating
-from runner.compression.tensor.calls import Inputs, call, map_tensors, tensors
+from runner.compression.tensor.calls import (
+    Inputs,
+    call,
+    describe_shapes,
+    map_tensors,
+    plain_batch,
+    tensors,
+)
 from runner.compression.tensor.precision import half_type, in_type_of
 from runner.errors import UserError
 from runner.exporting.check import CheckedBatch, check_outputs
@@ -71,7 +78,7 @@ class PreparedModel:
         except MemoryError:
             raise
         except Exception as error:
-            shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors(batch)[:4])
+            shapes = describe_shapes(batch)
             cause = textwrap.shorten(str(error), 240).rstrip(".")
             raise UserError(
                 f"{forward_line(self.model)}: the file fails on a batch that the model takes "
@@ -125,9 +132,7 @@ def as_float32(x: Tensor) -> Tensor:
 
 
 def _on_cpu(batch: Inputs) -> Inputs:
-    if isinstance(batch, Mapping):
-        batch = dict(batch)
-    moved: Inputs = map_tensors(lambda x: x.detach().cpu(), batch)
+    moved: Inputs = map_tensors(lambda x: x.detach().cpu(), plain_batch(batch))
     return moved
 
 

@@ -16,6 +16,7 @@ from runner.config.settings import TOP_LEVEL_KEYS, check, is_under, lookup, reso
 from runner.errors import UserError, refuse, suggest
 from runner.hydra_app.resolvers import FINDINGS
 from runner.parsing.yaml import load_yaml
+from runner.runs.fingerprint import MEASURING
 from runner.runs.locating import directory_for
 
 _ANY_MODEL_TASK = (
@@ -40,8 +41,6 @@ _READ_BY = {
 _NOT_IN_FINGERPRINT = (
     *("logger", "checkpoint", "predict", "generate", "resume.start_epoch", "resume.start_batch"),
 )
-# These choose among the runs of one model, but any run serves if none was made with them.
-_MEASURING = (*_EXPORTERS, "export", "runtime", "benchmark")
 _ONLY_FOR_TRAINING = (
     *("optimizer", "scheduler", "checkpoint", "compile", "trainer.max_steps", "trainer.max_time"),
     *("trainer.min_epochs", "trainer.min_steps", "trainer.limit_train_batches"),
@@ -160,7 +159,8 @@ class _Command:
             return None if is_experiment else unread
         if is_under(key, *_NOT_IN_FINGERPRINT):
             return unread
-        if is_under(key, *_MEASURING):
+        # These choose among the runs of one model, but any run serves if none was made with them.
+        if is_under(key, *MEASURING):
             if self._config.get("run") or self._differs_from_run(key):
                 return unread
         elif self._config.get("run"):

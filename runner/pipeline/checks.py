@@ -82,8 +82,7 @@ def _check_labels(fitter: Fitter, recipe: OptimizationConfig) -> None:
 def _check_fits(fitter: Fitter, recipe: OptimizationConfig, model: nn.Module) -> None:
     settings = fitter.settings
     finetune = recipe.finetune
-    finetunes = bool(finetune.epochs or finetune.from_start)
-    if (settings.max_epochs or finetunes) and fitter.workload.data.loaders.train is None:
+    if (settings.max_epochs or finetune.trains) and fitter.workload.data.loaders.train is None:
         raise UserError("data: it has no train_dataloader. Set trainer.max_epochs=0.")
     if finetune.from_start and not (finetune.epochs or settings.max_epochs):
         raise UserError(
@@ -93,7 +92,7 @@ def _check_fits(fitter: Fitter, recipe: OptimizationConfig, model: nn.Module) ->
 
     if settings.max_epochs and not is_lightning(model):
         optimizers.configure(model.parameters(), *optimizer_nodes(settings, None), 10)
-    if finetunes:
+    if finetune.trains:
         optimizers.configure(model.parameters(), *optimizer_nodes(settings, recipe), 10)
 
 

@@ -20,7 +20,7 @@ from runner.pipeline.unused_keys import warn_of_objective
 from runner.runs import digests
 from runner.runs import fingerprint as fp
 from runner.runs.checkpoints import files
-from runner.runs.checkpoints.decision import CheckpointInfo
+from runner.runs.checkpoints.decision import CheckpointInfo, newest
 from runner.runs.directory import RunDirectory
 from runner.runs.inputs.tracker import InputTracker
 from runner.runs.locating import directory_for
@@ -253,8 +253,7 @@ class Runner:
             return None
         if fp.differences(self._identity(old), self._identity(settings)) != ["trainer.max_epochs"]:
             return None
-        checkpoints = files.scan(self._context.run.checkpoints)
-        return max(checkpoints, key=lambda saved: saved.next, default=None)
+        return newest(files.scan(self._context.run.checkpoints))
 
 
 def _is_plain(value: Any) -> bool:

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from runner.compression.attached.shadow import stacks_of
 from runner.compression.recipe.widths import untraced_notes
+from runner.console.text import first_few
 from runner.exporting.contract import Exporter
+from runner.report.figures import score_drop
 from runner.runs.checkpoints.decision import CheckpointInfo
 from runner.runs.directory import RunDirectory
 from runner.runs.result import FailedExport, FileFigures, Note, Result
@@ -81,9 +83,9 @@ def about_the_packed_file(
     lost = dict(_lost_zeros(float_model, packed_model))
     if lost:
         name = next(iter(lost))
-        others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+        where = first_few([f'"{one}"' for one in lost], 1)
         texts.append(
-            f'Sparsity was lost in "{name}"{others}: {lost[name]:.0%} of its float weights are '
+            f"Sparsity was lost in {where}: {lost[name]:.0%} of its float weights are "
             "zero, and not all of them stayed so. To keep them, add "
             f"prune.sparsity={lost[name]:.2f} to its rule."
         )
@@ -121,9 +123,9 @@ def _fills_zeros(weight: Tensor, were_zero: Tensor) -> bool:
 
 def _is_beyond_noise(file: FileFigures, result: Result) -> bool:
     before = result.baseline.score
-    if before is None or file.score is None:
+    drop = score_drop(result, file)
+    if before is None or drop is None:
         return False
-    drop = before - file.score if result.mode == "max" else file.score - before
     if file.drop_error is None:
         return drop > _LEAST_DROP_WITHOUT_ERROR * abs(before)
     return drop > max(2 * file.drop_error, _LEAST_DROP * abs(before))

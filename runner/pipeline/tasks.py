@@ -180,9 +180,9 @@ def _needs_only_the_folder(settings: Settings, run: RunDirectory) -> bool:
     if not run.model_info.exists():  # It has kept no files, so its tokenizer is from `model.name`.
         return False
     predicts_new_inputs = settings.task == "predict" and bool(settings.predict.input)
-    predicts_new_inputs |= settings.task == "generate"
+    has_own_inputs = predicts_new_inputs or settings.task == "generate"
     is_built_in = is_built_in_model(settings.model) and is_built_in_data(settings.data)
-    return predicts_new_inputs and is_built_in
+    return has_own_inputs and is_built_in
 
 
 def _warn_of_changed_inputs(settings: Settings, run: RunDirectory) -> None:

@@ -24,8 +24,7 @@ def warn_of_optimizer(model: nn.Module, recipe: OptimizationConfig) -> None:
     if not is_lightning(model) or not HydraConfig.initialized():
         return
     finetune = recipe.finetune
-    finetunes = finetune.epochs or finetune.from_start
-    if finetunes and (finetune.optimizer or finetune.scheduler or finetune.lr):
+    if finetune.trains and (finetune.optimizer or finetune.scheduler or finetune.lr):
         return  # This fine-tuning builds on the two keys.
     typed: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
     unused = [

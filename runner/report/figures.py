@@ -38,6 +38,11 @@ def timing_marks(result: Result, file: FileFigures) -> str:
     return marks
 
 
+def all_timing_marks(result: Result) -> str:
+    """Return the marks of all the run's files."""
+    return "".join(timing_marks(result, file) for file in result.files)
+
+
 def legend(marks: str) -> list[str]:
     """Explain each of the marks in a line."""
     return [f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in marks]

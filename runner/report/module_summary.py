@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from runner.console.text import escape_line
+from runner.console.text import escape_line, first_few
 from runner.report.figures import format_count
 from runner.runs.result import ModuleFigures, Result
 
@@ -50,7 +50,7 @@ def _float_modules(result: Result) -> list[str]:
     for reason, modules in by_reason.items():
         share = sum(module.bytes for module in modules) / result.packed.bytes
         if share >= _SHARE_WORTH_NAMING:
-            names = _some_names([_name(module) for module in modules])
+            names = first_few([_name(module) for module in modules], _MOST_NAMES)
             named.append(f"Left float, with {share:.0%} of the packed file: {names} ({reason}).")
         else:
             counted.append(f"{format_count(len(modules), 'small module')} ({reason})")
@@ -73,18 +73,11 @@ def _lines_by_reason(label: str, reasons: dict[str, str]) -> list[str]:
 
     lines = []
     for reason, names in groups[:_MOST_REASONS]:
-        lines.append(f"{label}: {_some_names(names)} ({reason}).")
+        lines.append(f"{label}: {first_few(names, _MOST_NAMES)} ({reason}).")
     others = sum(len(names) for _, names in groups[_MOST_REASONS:])
     if others:
         lines.append(f"{label}: {format_count(others, 'other module')}; see result.json.")
     return lines
-
-
-def _some_names(names: list[str]) -> str:
-    shown = ", ".join(names[:_MOST_NAMES])
-    if len(names) > _MOST_NAMES:
-        return f"{shown} and {len(names) - _MOST_NAMES} more"
-    return shown
 
 
 def _name(module: ModuleFigures) -> str:

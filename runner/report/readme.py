@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from rich import filesize
 from torch import Tensor
 
-from runner.console.text import escape_line, shell_command
+from runner.console.text import escape_line, first_few, shell_command
 from runner.report import figures, snippet
 from runner.report.figures import format_ratio, format_score
 from runner.report.snippet import FileCall, ModelInterface
@@ -141,7 +141,7 @@ def _describe(tensors: Mapping[str, Tensor]) -> str:
 
 
 def _list_labels(labels: Sequence[str]) -> str:
-    listed = ", ".join(f'"{label}"' for label in labels[:_MAX_LISTED_LABELS])
+    listed = first_few([f'"{label}"' for label in labels], _MAX_LISTED_LABELS)
     if len(labels) > _MAX_LISTED_LABELS:
-        listed += f" and {len(labels) - _MAX_LISTED_LABELS:,} more, in model_info.json"
+        listed += ", in model_info.json"
     return _text(listed)

@@ -121,7 +121,7 @@ def _how_it_was_measured(result: Result) -> list[str]:
     if any(file.speedup_interval for file in result.files):
         timing.append("Speed has its 95% interval.")
 
-    marks = "".join(figures.timing_marks(result, file) for file in result.files)
+    marks = figures.all_timing_marks(result)
     speeds = [file.tokens for file in result.files if file.tokens]
     if any(speed.prompt.unsteady or speed.generating.unsteady for speed in speeds):
         marks += figures.UNSTEADY_MARK
@@ -131,7 +131,7 @@ def _how_it_was_measured(result: Result) -> list[str]:
 
 def _notes(result: Result) -> list[str]:
     """Return the notes, without those that the marks' legend has just said."""
-    marks = "".join(figures.timing_marks(result, file) for file in result.files)
+    marks = figures.all_timing_marks(result)
     explained = set()
     if figures.CONTENDED_MARK in marks:
         explained.add("contended")

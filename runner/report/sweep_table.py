@@ -10,7 +10,7 @@ from rich import filesize
 
 from runner.console import print_error, print_message
 from runner.console.table import Cell, print_table
-from runner.console.text import escape_line
+from runner.console.text import escape_line, first_few
 from runner.report import figures
 from runner.report.figures import format_ratio, format_score
 from runner.report.module_summary import count_compressed
@@ -125,9 +125,7 @@ def _legend(results: list[Result]) -> list[str]:
     timed = {figures.describe_timing(r.batch_size, r.threads, r.input_shapes) for r in races}
     lines.append(f"Timed at {'; '.join(sorted(timed))}.")
 
-    marks = ""
-    for result in results:
-        marks += "".join(figures.timing_marks(result, file) for file in result.files)
+    marks = "".join(map(figures.all_timing_marks, results))
     return lines + figures.legend(marks)
 
 
@@ -144,9 +142,7 @@ def _notes(runs: Sequence[ListedRun]) -> list[str]:
 
     lines = []
     for text, labels in list(labels_by_note.items())[:_MOST_NOTES]:
-        where = escape_line(labels[0])
-        if len(labels) > 1:
-            where += f" and {len(labels) - 1} more"
+        where = escape_line(first_few(labels, 1))
         lines.append(f"Note on {where}: {text}")
     if len(labels_by_note) > _MOST_NOTES:
         lines.append(f"The report has {len(labels_by_note) - _MOST_NOTES} more notes.")

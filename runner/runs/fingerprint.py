@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from runner.config.settings import PATH_KEYS, Settings
+from runner.config.settings import PATH_KEYS, Settings, is_under
 from runner.runs import digests
 from runner.system.file_watch import Stamp
 
@@ -92,9 +92,9 @@ def _deciding_values(settings: Settings) -> Identity:
     found = {}
     for key, value in flatten(attrs.asdict(settings, recurse=False)):
         is_default = key in defaults and defaults[key] == value
-        is_absent = value is None and (key in _LATER_KEYS or not _under(key, explicit))
+        is_absent = value is None and (key in _LATER_KEYS or not is_under(key, *explicit))
         is_empty_group = "." not in key and value in ({}, [])
-        if not (_under(key, neutral) or is_default or is_absent or is_empty_group):
+        if not (is_under(key, *neutral) or is_default or is_absent or is_empty_group):
             found[key] = value
     return found
 
@@ -116,20 +116,20 @@ def _names_code(key: str, value: Any) -> bool:
 def _may_name_path(key: str, value: Any) -> bool:
     if not isinstance(value, str) or _names_code(key, value):
         return False
-    return _under(key, ("model", "data", *PATH_KEYS))
+    return is_under(key, "model", "data", *PATH_KEYS)
 
 
 def without_digests(whole: Identity, keys: tuple[str, ...] | None = None) -> Identity:
     """Strip the digests of files and code from the values under `keys`, or from all."""
     stripped = dict(whole)
     for key, value in whole.items():
-        if isinstance(value, str) and (keys is None or _under(key, keys)):
+        if isinstance(value, str) and (keys is None or is_under(key, *keys)):
             stripped[key] = _DIGEST.sub("", value)
     return stripped
 
 
 def without(whole: Identity, keys: tuple[str, ...]) -> Identity:
-    return {key: value for key, value in whole.items() if not _under(key, keys)}
+    return {key: value for key, value in whole.items() if not is_under(key, *keys)}
 
 
 def of_training(whole: Identity) -> Identity:
@@ -193,7 +193,3 @@ def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from flatten(item, f"{path}.{key}" if path else str(key))
     else:
         yield path, value
-
-
-def _under(key: str, parents: tuple[str, ...]) -> bool:
-    return any(key == parent or key.startswith(f"{parent}.") for parent in parents)

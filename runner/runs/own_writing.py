@@ -33,7 +33,8 @@ def explains(
     """Whether `settings` differ from the run's identity, `old`, only by files that it wrote."""
     try:
         note = json_files.read(directory / NOTE)
-        own, others = set(note["own"]), note["others"]
+        own = set(note["own"])
+        others = note["others"]
     except (OSError, ValueError, KeyError, TypeError):
         return False
     new = fp.identity(settings, snapshot)

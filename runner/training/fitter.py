@@ -8,7 +8,7 @@ import attrs
 from runner.config.settings import Node, Settings
 from runner.errors import UserError
 from runner.runs.checkpoints import files
-from runner.runs.checkpoints.decision import CheckpointInfo
+from runner.runs.checkpoints.decision import CheckpointInfo, newest
 from runner.training import distributed, fit_process
 from runner.training.fit import Fit
 from runner.training.scoring import Score
@@ -52,10 +52,10 @@ class Fitter:
             fit_process.run_fit(self.settings, self.workload, self.trainers, fit)
 
         written = [saved for saved in files.scan(fit.folder) if saved.epoch <= fit.last_epoch]
-        newest = max(written, key=lambda saved: saved.next, default=None)
-        if newest is None or newest.batch is not None or newest.pretrain != fit.pretrain:
+        last = newest(written)
+        if last is None or last.batch is not None or last.pretrain != fit.pretrain:
             raise UserError(
                 f"trainer: its limits left no step for the {fit.stage} stage. "
                 "Raise trainer.max_steps or trainer.limit_train_batches."
             )
-        return newest
+        return last

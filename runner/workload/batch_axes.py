@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.compression.tensor.calls import Inputs, call, replace_tensors, tensors
+from runner.compression.tensor.precision import HALF_TYPES
 
 _MOST_CANDIDATES = 48
 # The second batch is the first behind one more sample, so each sample has other neighbours in it.
@@ -86,7 +87,7 @@ def _holds(candidate: BatchAxes, model: nn.Module, inputs: Inputs) -> bool:
         return tensors(call(model, candidate.take(inputs, rows)))
 
     tolerance = _FLOAT_ERROR
-    if any(p.dtype in (torch.float16, torch.bfloat16) for p in model.parameters()):
+    if any(p.dtype in HALF_TYPES for p in model.parameters()):
         tolerance = _HALF_ERROR
 
     of_two = answer(_TWO_ROWS)

@@ -6,11 +6,11 @@ import attrs
 from torch import Tensor
 
 from runner.compression.tensor.calls import Axis, Inputs, replace_tensors, tensors
+from runner.compression.tensor.padding import MASK_NAMES
 from runner.workload.batch_axes import BatchAxes
 
 # A split is read up to this many input values: about 450 images of 224 by 224 pixels.
 _MOST_VALUES = 2**26
-_PADDING_MASKS = ("attention_mask", "decoder_attention_mask")
 
 
 class DataSizes:
@@ -105,5 +105,5 @@ def named_padding_masks(inputs: Inputs) -> list[Tensor]:
     """List the inputs that are, by Hugging Face's convention, 1 at tokens and 0 at padding."""
     if not isinstance(inputs, Mapping):
         return []
-    masks = tensors([inputs.get(name) for name in _PADDING_MASKS])
+    masks = tensors([inputs.get(name) for name in MASK_NAMES])
     return [mask for mask in masks if mask.ndim == 2]

@@ -19,6 +19,7 @@ from torch.utils.data import Dataset
 from runner.plugin_api import IGNORED, UserError, read_text, refuse, require, track
 
 from ...models.hub import from_pretrained
+from ..arrays import first_sample
 from ..folders import FileType
 
 log = logging.getLogger(__name__)
@@ -53,10 +54,7 @@ class Clips(Dataset[Any]):
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[Any, Tensor]:
-        inputs, targets = self.fetch(torch.tensor([index]))
-        if isinstance(inputs, dict):
-            return {name: values[0] for name, values in inputs.items()}, targets[0]
-        return inputs[0], targets[0]
+        return first_sample(self.fetch(torch.tensor([index])))
 
     def fetch(self, indices: Tensor) -> tuple[Tensor | dict[str, Tensor], Tensor]:
         """Return a whole batch of inputs and targets."""

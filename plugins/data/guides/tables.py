@@ -2,7 +2,7 @@
 
 import attrs
 
-from runner.plugin_api import GuideRequest, InputGuide
+from runner.plugin_api import GuideRequest, InputGuide, first_few
 
 from .texts import text_guide
 
@@ -44,7 +44,5 @@ def table_guide(request: GuideRequest) -> InputGuide:
 
 
 def _listed(names: list[str]) -> str:
-    listed = ", ".join(f'"{name}"' for name in names[:_MAX_LISTED_COLUMNS])
-    if len(names) > _MAX_LISTED_COLUMNS:
-        listed += f" and {len(names) - _MAX_LISTED_COLUMNS} more"
-    return f"the column(s) {listed}"
+    quoted = [f'"{name}"' for name in names]
+    return f"the column(s) {first_few(quoted, _MAX_LISTED_COLUMNS)}"

@@ -16,6 +16,7 @@ from torch.utils.data import Dataset
 
 from runner.plugin_api import DataInfo, NewInputs, UserError, require
 
+from ..arrays import first_sample
 from ..folders import FileType, find_new_files
 from .pixels import Pixels
 
@@ -74,8 +75,7 @@ class PaddedPictures(Pictures):
     """For a processor that keeps each image's shape, pads a batch, and marks the real pixels."""
 
     def __getitem__(self, index: int) -> Any:
-        inputs, targets = self.fetch(torch.tensor([index]))
-        return {name: values[0] for name, values in inputs.items()}, targets[0]
+        return first_sample(self.fetch(torch.tensor([index])))
 
     def fetch(self, indices: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Return a whole batch of inputs and targets."""

@@ -14,7 +14,7 @@ from runner.plugin_api import UserError, suggest
 
 from .columns import Column, column_key
 from .numbers import MISSING, is_numeric
-from .samples import Samples
+from .samples import TableSamples
 
 log = logging.getLogger(__name__)
 MAX_CATEGORIES = 1000
@@ -97,7 +97,9 @@ def _category(cell: str) -> str:
     return " ".join(cell.casefold().split())
 
 
-def fit_fill_values(features: list[Feature], samples: Samples, rows: NDArray[np.int64]) -> None:
+def fit_fill_values(
+    features: list[Feature], samples: TableSamples, rows: NDArray[np.int64]
+) -> None:
     """Give each feature the median, or the most common category, of the training `rows`."""
     for feature in features:
         name = feature["name"]
@@ -114,7 +116,7 @@ def fit_fill_values(features: list[Feature], samples: Samples, rows: NDArray[np.
             feature["fill"] = float(np.median(samples.numbers[name][known]))
 
 
-def fit_scales(features: list[Feature], samples: Samples, rows: NDArray[np.int64]) -> None:
+def fit_scales(features: list[Feature], samples: TableSamples, rows: NDArray[np.int64]) -> None:
     """Give each numeric feature the mean and the deviation of the training `rows`."""
     for feature in features:
         if "categories" in feature:
@@ -125,7 +127,7 @@ def fit_scales(features: list[Feature], samples: Samples, rows: NDArray[np.int64
             feature["std"] = float(values.std())
 
 
-def encode(samples: Samples, features: list[Feature]) -> Tensor:
+def encode(samples: TableSamples, features: list[Feature]) -> Tensor:
     """Return [rows, inputs]: column by column, a scaled number or a category's 1 among 0s."""
     widths = [_width(feature) for feature in features]
     if len(samples) * sum(widths) > MAX_INPUTS:
@@ -154,7 +156,7 @@ def _width(feature: Feature) -> int:
     return 1
 
 
-def _filled_numbers(feature: Feature, samples: Samples) -> NDArray[np.float64]:
+def _filled_numbers(feature: Feature, samples: TableSamples) -> NDArray[np.float64]:
     values = samples.numbers[feature["name"]]
     if "fill" in feature:
         return np.where(samples.missing[feature["name"]], feature["fill"], values)
@@ -169,7 +171,7 @@ def _category_indices(column: Column, categories: list[str]) -> NDArray[np.int64
     return indices[rows]
 
 
-def _filled_category_indices(feature: Feature, samples: Samples) -> NDArray[np.int64]:
+def _filled_category_indices(feature: Feature, samples: TableSamples) -> NDArray[np.int64]:
     column = samples.columns[feature["name"]]
     categories = feature["categories"]
     indices = _category_indices(column, categories)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from runner.plugin_api import UserError, suggest
+from runner.plugin_api import UserError, first_few, suggest
 
 from ...models.hub import from_pretrained
 
@@ -144,7 +144,4 @@ def _normalize(label: str) -> str:
 
 
 def _abbreviate(items: Sequence[str]) -> str:
-    text = ", ".join(items[:_LISTED_LABELS])
-    if len(items) > _LISTED_LABELS:
-        text += f" and {len(items) - _LISTED_LABELS} more"
-    return text
+    return first_few(items, _LISTED_LABELS)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 import attrs
 import numpy as np
 
-from runner.plugin_api import UserError, refuse
+from runner.plugin_api import UserError, first_few, refuse
 
 from .columns import Column, Mask, Table
 from .numbers import Numbers, read_numbers
@@ -19,7 +19,7 @@ MissingTests = Mapping[str, Callable[[str], bool] | None]
 
 
 @attrs.frozen(eq=False)
-class Samples:
+class TableSamples:
     """Each mapping goes by the names in the training file, which other files may spell otherwise.
 
     Attributes:
@@ -42,7 +42,7 @@ class Samples:
 
 def read_samples(
     table: Table, tests: MissingTests, decimal: Decimal | None, key: str = ""
-) -> Samples:
+) -> TableSamples:
     """Read the columns that `tests` names. `key` begins the message if one is absent."""
     columns = table.select(list(tests), key)
     numeric = [name for name, test in tests.items() if test is None]
@@ -54,14 +54,14 @@ def read_samples(
             missing[name] = np.isnan(numbers[name])
         else:
             missing[name] = columns[name].where(test)
-    return Samples(columns, numbers, missing)
+    return TableSamples(columns, numbers, missing)
 
 
-def has_missing(files: Iterable[Samples]) -> bool:
+def has_missing(files: Iterable[TableSamples]) -> bool:
     return any(mask.any() for samples in files for mask in samples.missing.values())
 
 
-def refuse_missing(files: Iterable[Samples], fix: str) -> None:
+def refuse_missing(files: Iterable[TableSamples], fix: str) -> None:
     """Name the missing cells of all files and columns, if there are any, in one message."""
     problems = []
     for samples in files:
@@ -80,13 +80,11 @@ def _describe_missing(column: Column, rows: list[int]) -> str:
         message = f'{column.place(first)}: "{column.cell(first)}" is no value.'
     if not others:
         return message
-    lines = ", ".join(str(column.lines[row]) for row in others[:_LISTED_LINES])
-    if len(others) > _LISTED_LINES:
-        lines += f" and {len(others) - _LISTED_LINES:,} more"
+    lines = first_few([str(column.lines[row]) for row in others], _LISTED_LINES)
     return f"{message} Also missing in {column.unit}(s) {lines}."
 
 
-def drop_missing(samples: Samples, names: list[str]) -> Samples:
+def drop_missing(samples: TableSamples, names: list[str]) -> TableSamples:
     """Drop the rows that lack a value in any of the named columns, and say so."""
     dropped = np.any([samples.missing[name] for name in names], axis=0)
     if not dropped.any():
@@ -102,19 +100,19 @@ def drop_missing(samples: Samples, names: list[str]) -> Samples:
         "%s: dropped %d of %d rows. Missing cells: %s.", file, dropped.sum(), len(samples), counts
     )
     keep = ~dropped
-    return Samples(
+    return TableSamples(
         columns={name: column.filter(keep) for name, column in samples.columns.items()},
         numbers={name: values[keep] for name, values in samples.numbers.items()},
         missing={name: mask[keep] for name, mask in samples.missing.items()},
     )
 
 
-def report_filled(samples: Samples) -> None:
+def report_filled(samples: TableSamples) -> None:
     counts = _count_missing(samples, list(samples.columns))
     if counts:
         log.warning("%s: filled missing cells: %s.", samples.any_column.file, counts)
 
 
-def _count_missing(samples: Samples, names: list[str]) -> str:
+def _count_missing(samples: TableSamples, names: list[str]) -> str:
     counts = {name: samples.missing[name].sum() for name in names}
     return ", ".join(f'{count:,} in "{name}"' for name, count in counts.items() if count)

@@ -16,7 +16,7 @@ from ...models.hf.architecture import refuse_other_modality
 from ..arrays import Arrays, target_scale
 from ..locations import split_files
 from ..splitting import Rows, divide, divide_unlabelled
-from ..tokens import Tokens, is_missing_text, tokenize, tokenize_to_one_length
+from ..tokens import TokenizedTexts, is_missing_text, tokenize, tokenize_to_one_length
 from . import features as feature_columns
 from . import targets as target_column
 from .columns import Table, system_memory
@@ -24,7 +24,7 @@ from .features import Feature
 from .formats import read_table
 from .options import TableOptions
 from .samples import (
-    Samples,
+    TableSamples,
     drop_missing,
     has_missing,
     read_samples,
@@ -66,7 +66,7 @@ def load_splits(options: TableOptions, pads_to_one_length: bool) -> Splits:
     targets, class_names, split_rows = _split(paths, files, roles, options)
 
     # 4. Make the inputs, with statistics from the training rows only.
-    samples: Arrays | Tokens
+    samples: Arrays | TokenizedTexts
     if roles.texts:
         samples, width = _text_samples(files, roles.texts, targets, options, pads_to_one_length)
         preprocessing = _text_preprocessing(roles.texts, options, pads_to_one_length)
@@ -96,7 +96,7 @@ def load_splits(options: TableOptions, pads_to_one_length: bool) -> Splits:
 
 
 def _split(
-    paths: dict[str, Path], files: list[Samples], roles: _Roles, options: TableOptions
+    paths: dict[str, Path], files: list[TableSamples], roles: _Roles, options: TableOptions
 ) -> tuple[Tensor, tuple[str, ...] | None, tuple[Rows, Rows, Rows]]:
     """Return the targets of all files, the class names, and the rows of each split."""
     counts = {split: len(samples) for split, samples in zip(paths, files, strict=True)}
@@ -185,7 +185,7 @@ def _assign_roles(table: Table, options: TableOptions) -> _Roles:
 
 def _complete_samples(
     tables: list[Table], roles: _Roles, options: TableOptions
-) -> tuple[list[Samples], list[Feature]]:
+) -> tuple[list[TableSamples], list[Feature]]:
     """Apply `data.missing`. The gaps that remain are in inputs, and are to be filled."""
     files, features = _read_all_samples(tables, roles, options, options.allows_missing)
     if not options.allows_missing:
@@ -213,7 +213,7 @@ def _complete_samples(
 
 def _read_all_samples(
     tables: list[Table], roles: _Roles, options: TableOptions, has_gaps: bool
-) -> tuple[list[Samples], list[Feature]]:
+) -> tuple[list[TableSamples], list[Feature]]:
     columns = list(tables[0].select(roles.features).values())
     features = feature_columns.describe(columns, roles.categorical, has_gaps)
     tests = feature_columns.missing_tests(features, has_gaps)
@@ -227,12 +227,12 @@ def _read_all_samples(
 
 
 def _text_samples(
-    files: list[Samples],
+    files: list[TableSamples],
     names: list[str],
     targets: Tensor,
     options: TableOptions,
     pads_to_one_length: bool,
-) -> tuple[Arrays | Tokens, int]:
+) -> tuple[Arrays | TokenizedTexts, int]:
     """Return the tokens of all files with their targets, and the most tokens that a text keeps."""
     pretrained = str(options.pretrained)
     columns = [[text for file in files for text in file.columns[name].texts()] for name in names]
@@ -258,7 +258,7 @@ def _text_preprocessing(
 
 
 def _feature_inputs(
-    files: list[Samples],
+    files: list[TableSamples],
     features: list[Feature],
     train_rows: NDArray[np.int64],
     options: TableOptions,

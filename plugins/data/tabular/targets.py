@@ -15,7 +15,7 @@ from .features import MAX_CATEGORIES
 from .labels import number_labels
 from .numbers import MISSING, Numbers, is_numeric, share_of_numbers
 from .options import TableOptions
-from .samples import Samples
+from .samples import TableSamples
 
 log = logging.getLogger(__name__)
 _FEW_CLASSES = 20
@@ -44,7 +44,7 @@ def _holds_numbers(column: Column, options: TableOptions) -> bool:
 
 
 def read_targets(
-    files: list[Samples], name: str, options: TableOptions, pretrained: str | None
+    files: list[TableSamples], name: str, options: TableOptions, pretrained: str | None
 ) -> tuple[Tensor, tuple[str, ...] | None]:
     """Return the targets of all files, and the class names; None for regression.
 

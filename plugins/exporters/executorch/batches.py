@@ -12,7 +12,7 @@ from runner.plugin_api import Inputs, as_float32, tensors
 
 
 @attrs.frozen(kw_only=True)
-class Layout:
+class ProgramLayout:
     """The names of a program's tensors, and the batch axis of each; None if it has none."""
 
     inputs: dict[str, int | None]

@@ -32,7 +32,7 @@ from runner.plugin_api import (
 )
 
 from . import levels
-from .batches import Layout, grown_axes
+from .batches import ProgramLayout, grown_axes
 from .rewrite import Outcome, rewrite
 from .trace import axis_bounds, axis_ranges, trace, trace_float
 
@@ -120,11 +120,11 @@ class ExecuTorchExporter(Exporter):
 
 
 @torch.no_grad()
-def _layout(prepared: PreparedModel) -> Layout:
+def _layout(prepared: PreparedModel) -> ProgramLayout:
     """Name the tensors, and find the batch axes of the outputs by running the model."""
     names = input_names(prepared.model, prepared.example)
     inputs = dict(zip(names, prepared.signature.batch, strict=True))
-    sample = Layout(inputs=inputs, outputs={}).split(prepared.example)[0]
+    sample = ProgramLayout(inputs=inputs, outputs={}).split(prepared.example)[0]
     pair = [
         x.clone() if axis is None else torch.cat([x, x], axis)
         for x, axis in zip(sample, inputs.values(), strict=True)
@@ -134,11 +134,11 @@ def _layout(prepared: PreparedModel) -> Layout:
         return tensors(call(prepared.model, replace_tensors(prepared.example, batch)))
 
     axes = grown_axes(answer(sample), answer(pair))
-    return Layout(inputs=inputs, outputs=dict(zip(prepared.output_names, axes, strict=True)))
+    return ProgramLayout(inputs=inputs, outputs=dict(zip(prepared.output_names, axes, strict=True)))
 
 
 def _build(
-    prepared: PreparedModel, layout: Layout, calibration: Iterable[Inputs]
+    prepared: PreparedModel, layout: ProgramLayout, calibration: Iterable[Inputs]
 ) -> tuple[bytes, Outcome, Ranges]:
     """Return the file's content, what became of each layer, and the sizes of the free axes."""
     from .lowering import serialize

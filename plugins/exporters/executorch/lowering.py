@@ -9,7 +9,7 @@ from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from torch import fx
 from torch.export import ExportedProgram
 
-from .batches import Layout
+from .batches import ProgramLayout
 from .layers import operand
 from .runtime import LAYOUT_METHOD
 
@@ -25,7 +25,7 @@ class _AlsoWeightOnly(LinearConfig):  # type: ignore[misc]
         return is_valid, nodes
 
 
-def serialize(program: ExportedProgram, layout: Layout) -> bytes:
+def serialize(program: ExportedProgram, layout: ProgramLayout) -> bytes:
     """Return the content of a `.pte` file. What XNNPACK can't take runs on portable kernels."""
     configs = [_AlsoWeightOnly if c is LinearConfig else c for c in ALL_PARTITIONER_CONFIGS]
     lowered = to_edge_transform_and_lower(

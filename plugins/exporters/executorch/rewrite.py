@@ -41,7 +41,10 @@ def rewrite(
     layers = find_layers(traced, model, weights)
     heads = _small_heads(layers)
     reasons = dict.fromkeys(heads, _HEAD_REASON)
-    reasons |= {layer: reason for layer in layers if (reason := layer.float_reason())}
+    for layer in layers:
+        reason = layer.float_reason()
+        if reason:
+            reasons[layer] = reason
 
     # 1. Convolutions come first, as they are calibrated on a graph that still runs in float.
     integer = [layer for layer in layers if "convolution" in layer.kind and layer not in reasons]

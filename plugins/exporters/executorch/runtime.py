@@ -14,9 +14,9 @@ from torch import Tensor
 
 from runner.plugin_api import Inputs
 
-from .batches import Layout
+from .batches import ProgramLayout
 
-# A method of the file that returns its `Layout`, as JSON.
+# A method of the file that returns its `ProgramLayout`, as JSON.
 LAYOUT_METHOD = "layout"
 
 _sessions: "weakref.WeakSet[ProgramSession]" = weakref.WeakSet()
@@ -32,7 +32,7 @@ class ProgramSession:
         self._content = path.read_bytes()
         self.load()
         (layout,) = self._program.load_method(LAYOUT_METHOD).execute([])
-        self._layout = Layout.from_json(layout)
+        self._layout = ProgramLayout.from_json(layout)
         _sessions.add(self)
 
     def load(self) -> None:

@@ -41,7 +41,7 @@ def unsupported_reason(model: nn.Module) -> str | None:
     return unlike_its_config_reason(model)
 
 
-class Architecture:
+class GgufArchitecture:
     """A model that `unsupported_reason` has passed."""
 
     def __init__(self, model: Any) -> None:

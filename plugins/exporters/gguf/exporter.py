@@ -35,7 +35,7 @@ from runner.plugin_api import (
 )
 
 from . import architectures, blocks
-from .architectures import Architecture
+from .architectures import GgufArchitecture
 from .runtime import LlamaSession, find_library
 from .vocabulary import Vocabulary
 
@@ -129,7 +129,7 @@ class _Contents:
 def _write(model: Any, path: Path) -> _Contents:
     gguf = require("gguf", "gguf")
     logging.getLogger("gguf").setLevel(logging.WARNING)
-    architecture = Architecture(model)
+    architecture = GgufArchitecture(model)
     contents = _Contents()
     writer = gguf.GGUFWriter(path, architecture.name, use_temp_file=True)
     writer.add_name(Path(model.config.name_or_path).name)
@@ -154,7 +154,7 @@ def _write(model: Any, path: Path) -> _Contents:
 
 
 def _stored_tensors(
-    model: nn.Module, architecture: Architecture, contents: _Contents
+    model: nn.Module, architecture: GgufArchitecture, contents: _Contents
 ) -> Iterator[tuple[str, blocks.Stored]]:
     """Yield each tensor once: llama.cpp ties a missing output layer to the embedding."""
     tiny_scales = 0

@@ -61,6 +61,10 @@ class FinetuneConfig:
     distillation: Annotated[float, Range(0, 1)] = 0.0
     temperature: Annotated[float, Range(above=0)] = 2.0
 
+    @property
+    def trains(self) -> bool:
+        return bool(self.epochs or self.from_start)
+
 
 class ModuleOptimizationConfig:
     """The methods for one module, at most one of each kind: `(quantize={"bits": 4})`."""

@@ -11,8 +11,8 @@ from torch.utils import _pytree as pytree
 
 from runner.compression.attached.report import own_tensors
 from runner.compression.slimming.matrices import LayerMatrix
-from runner.compression.slimming.trace import Step, Trace, Value, plain_batch, record
-from runner.compression.tensor.calls import Inputs, leaves_and_structure, tensors
+from runner.compression.slimming.trace import Step, Trace, Value, record
+from runner.compression.tensor.calls import Inputs, leaves_and_structure, plain_batch, tensors
 
 
 def with_traces(model: nn.Module, batches: Iterable[Inputs]) -> Iterator[tuple[Inputs, Trace]]:

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from runner.compression.attached.report import own_tensors
 from runner.compression.slimming.matrices import is_plain_layer
 from runner.compression.tensor.batches import evaluating, run_batch
-from runner.compression.tensor.calls import Inputs, map_tensors, tensors
+from runner.compression.tensor.calls import Inputs, map_tensors, plain_batch, tensors
 from runner.compression.tensor.padding import Padding
 
 # A tensor of the state dict: the name of its module, and its own.
@@ -126,13 +126,6 @@ def record(model: nn.Module, batch: Inputs, trace: Trace | None = None) -> Trace
     if isinstance(outputs, Mapping) and isinstance(outputs.get("logits"), Tensor):
         trace.answers = [recorder.value_of(outputs["logits"])]
     return trace
-
-
-def plain_batch(batch: Inputs) -> Inputs:
-    """Turn a mapping of another class, such as a tokenizer's, into a dict."""
-    if isinstance(batch, Mapping):
-        return dict(batch)
-    return batch
 
 
 def _returned_tensors(found: Any, seen: set[int]) -> Iterator[Tensor]:

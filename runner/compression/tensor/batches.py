@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.compression.tensor.calls import Inputs, call_arguments, map_tensors
+from runner.compression.tensor.calls import Inputs, call_arguments, map_tensors, plain_batch
 from runner.compression.tensor.precision import in_type_of
 from runner.errors import UserError
 
@@ -49,10 +49,8 @@ def run_batch(model: nn.Module, batch: Inputs) -> Any:
     """
     if isinstance(batch, np.ndarray):
         raise UserError("calibration: a batch is a numpy array. Use torch.from_numpy.")
-    if isinstance(batch, Mapping):
-        batch = dict(batch)
     device = next(model.parameters()).device
-    batch = map_tensors(lambda tensor: tensor.to(device), batch)
+    batch = map_tensors(lambda tensor: tensor.to(device), plain_batch(batch))
     batch = in_type_of(model, batch)
 
     readings = [batch]

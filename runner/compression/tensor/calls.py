@@ -22,6 +22,13 @@ OpenDecoder = Callable[[Inputs | None], Decode]
 CPU = torch.device("cpu")
 
 
+def plain_batch(batch: Inputs) -> Inputs:
+    """Turn a mapping of another class, such as a tokenizer's, into a dict."""
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    return batch
+
+
 def call_arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Split a batch of inputs into the positional and keyword arguments of a call."""
     if isinstance(inputs, Mapping):
@@ -40,6 +47,11 @@ def call(model: Callable[..., Any], inputs: Inputs) -> Any:
 def tensors(tree: Any) -> list[Tensor]:
     """List the tensors in nested tuples, lists and dicts, in order."""
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def describe_shapes(tree: Any) -> str:
+    """Write the shapes of the first few tensors for a message, as in `[2, 8], [2, 8]`."""
+    return ", ".join(str(list(tensor.shape)) for tensor in tensors(tree)[:4])
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_MASK_NAMES = ("attention_mask", "decoder_attention_mask")
+# By Hugging Face's convention, these inputs are 1 at tokens and 0 at padding.
+MASK_NAMES = ("attention_mask", "decoder_attention_mask")
 
 
 class Padding:
@@ -30,7 +31,7 @@ class Padding:
         arguments = dict(kwargs)
         with suppress(TypeError):  # The call itself will say what is wrong with its arguments.
             arguments |= inspect.signature(model.forward).bind(*args, **kwargs).arguments
-        masks: list[Any] = [arguments.get(name) for name in _MASK_NAMES]
+        masks: list[Any] = [arguments.get(name) for name in MASK_NAMES]
         self._masks = [mask for mask in masks if _marks_real_positions(mask)]
 
     def real_positions(self, x: Tensor) -> Tensor | None:

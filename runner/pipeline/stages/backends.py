@@ -18,6 +18,7 @@ from runner.compression.tensor.calls import (
     Inputs,
     OpenDecoder,
     call,
+    describe_shapes,
     main_output,
     map_tensors,
     replace_tensors,
@@ -139,10 +140,6 @@ class Backends:
             exporter, model, example, calibration, signature, folder=folder, file=file
         )
 
-    def in_file(self, model: nn.Module, exporter: Exporter, path: Path) -> Backend:
-        """Export `model` to `path`, and run it from there."""
-        return self.open(model, exporter, self.write(model, exporter, path.parent, path.name))
-
     def open(self, model: nn.Module, exporter: Exporter, artifact: Artifact) -> Backend:
         """Load what was exported from `model` into the exporter's runtime."""
         assert exporter.backend is not None
@@ -207,7 +204,7 @@ def file_decoder(
 
 
 def _failed_on_batch(model: nn.Module, inputs: Any, error: Exception) -> str:
-    shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors(inputs)[:4])
+    shapes = describe_shapes(inputs)
     cause = textwrap.shorten(str(error), 240).rstrip(".")
     return (
         f"it fails on a test batch ({shapes}) that {forward_line(model)} takes: {cause}. Set "

@@ -8,7 +8,7 @@ from torch import nn
 from runner.compression.lifecycle import finalize
 from runner.compression.recipe.config import OptimizationConfig
 from runner.runs.checkpoints import files
-from runner.runs.checkpoints.decision import CheckpointInfo, StartPoint
+from runner.runs.checkpoints.decision import CheckpointInfo, StartPoint, newest
 from runner.runs.result import Outcome
 from runner.training.fit import Fit, recipe_model
 from runner.training.fitter import Fitter
@@ -17,19 +17,19 @@ log = logging.getLogger(__name__)
 
 
 def is_finetuned(recipe: OptimizationConfig) -> bool:
-    return bool(recipe.finetune.epochs or recipe.finetune.from_start)
+    return recipe.finetune.trains
 
 
 def finetune(
     folder: Path, baseline: CheckpointInfo | None, recipe: OptimizationConfig, fitter: Fitter
 ) -> tuple[nn.Module, Outcome]:
     """The model is read back from the last checkpoint, so a restart can't change it."""
-    newest = max(files.scan(folder), key=lambda saved: saved.next, default=None)
+    last = newest(files.scan(folder))
     outcome: Outcome = "ran"
     position = StartPoint("scratch")
-    if newest is not None:
+    if last is not None:
         outcome = "resumed"
-        position = StartPoint("own", newest, *newest.next)
+        position = StartPoint("own", last, *last.next)
     fit = Fit(
         stage="finetune",
         start=position,
@@ -40,9 +40,9 @@ def finetune(
         baseline=baseline,
     )
 
-    if newest is None or not (newest.stopped or position.epoch > fit.last_epoch):
+    if last is None or not (last.stopped or position.epoch > fit.last_epoch):
         log.info("Fine-tuning at epoch %d, batch %d", position.epoch, position.batch)
-        newest = fitter.run_fit(fit)
-    model = recipe_model(fitter.workload, fit, newest, fitter.trainers.device())
+        last = fitter.run_fit(fit)
+    model = recipe_model(fitter.workload, fit, last, fitter.trainers.device())
     finalize(model.eval())
     return model, outcome

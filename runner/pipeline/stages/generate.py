@@ -42,10 +42,10 @@ def check_request(settings: Settings) -> None:
 
 
 def chosen_exporter(
-    file: str | None, run: RunDirectory, exporters: Mapping[str, Exporter]
+    file: str, run: RunDirectory, exporters: Mapping[str, Exporter]
 ) -> Exporter | None:
     """Find the exporter of `generate.file`, by its name or its file's. None is the packed file."""
-    if file in (None, run.packed.name):
+    if file == run.packed.name:
         return None
     # `task=export` may have written files that the run's config does not name.
     exporters = dict(exporters)

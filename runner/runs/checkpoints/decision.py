@@ -1,6 +1,6 @@
 """Decide where a run starts, as a pure function of the options and the valid checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -70,6 +70,10 @@ class StartPoint:
         return f"{self.checkpoint.path} (epoch {self.checkpoint.epoch})"
 
 
+def newest(checkpoints: Iterable[CheckpointInfo]) -> CheckpointInfo | None:
+    return max(checkpoints, key=lambda saved: saved.next, default=None)
+
+
 def final_epoch(resume: ResumeSettings, max_epochs: int) -> int:
     return max(max_epochs, resume.load_epoch or 0)
 
@@ -120,7 +124,7 @@ def _choose_for_training(
 ) -> CheckpointInfo | None:
     if resume.start_epoch == "auto":
         if own:
-            return _newest(own)
+            return newest(own)
         if has_weights:
             return None
         return load
@@ -135,17 +139,13 @@ def _choose_for_evaluation(
     if requested is not None:
         return requested
     if own:
-        return _newest(own)
+        return newest(own)
     if has_weights:
         return None
     raise UserError(
         "There is no model to use: this run has no checkpoint. Train it first with the "
         "same overrides, or give run=DIRECTORY, resume.load=FILE or weights=FILE."
     )
-
-
-def _newest(checkpoints: list[CheckpointInfo]) -> CheckpointInfo:
-    return max(checkpoints, key=lambda saved: saved.next)
 
 
 def _own_epoch(own: list[CheckpointInfo], epoch: int, option: str) -> CheckpointInfo:
