@@ -182,13 +182,15 @@ def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
             f"model: it has one output, but the targets are classes up to {int(classes.max())}. "
             "Give it an output for each class, or save the targets as floats for regression."
         )
-    return F.binary_cross_entropy_with_logits(logits.flatten(), classes)
+    counted = classes != IGNORED
+    return F.binary_cross_entropy_with_logits(logits.flatten()[counted], classes[counted])
 
 
 def _hits(logits: Tensor, targets: Tensor) -> Tensor:
     """Return a mask of the targets that the model got right."""
     if logits.numel() == targets.numel():
-        return (logits.flatten() > 0) == (targets.flatten() > 0)
+        is_right = (logits.flatten() > 0) == (targets.flatten() > 0)
+        return is_right & has_target(targets).flatten()
     logits, classes = _class_axis_first(logits, targets.long())
     return logits.argmax(1) == classes
 

@@ -114,3 +114,16 @@ def test_detections_match_by_box_and_class_once_each():
         ["cat"],
         [],
     ]
+
+
+@pytest.mark.parametrize(("kind", "axis"), [("tokens", -1), ("segmentation", 1)])
+def test_one_logit_skips_ignored_positions_as_two_do(kind, axis):
+    targets = torch.randint(2, (4, 6, 6))
+    targets[:, :, 2:] = -100
+    one = torch.randn(4, 6, 6)
+    two = torch.stack([torch.zeros_like(one), one], dim=axis)
+    one = one.unsqueeze(axis)
+    judge = objective(kind, axis=axis)
+
+    torch.testing.assert_close(judge.batch_means(one, targets), judge.batch_means(two, targets))
+    assert torch.equal(judge.score_terms(one, targets), judge.score_terms(two, targets))
