@@ -178,7 +178,8 @@ class RunDirectory:
         refusal = f"{self.path} is in use by another process. Wait for it, or set another name."
         holder = f"the process that uses {self.path}"
         with locks.held(self.path / ".lock", holder, refusal=None if wait else refusal):
-            for folder in (self.path, self.checkpoints, self.finetune, self.blocks):
+            of_recipes = self.finetune.glob("[!.]*/")
+            for folder in (self.path, self.checkpoints, self.finetune, *of_recipes, self.blocks):
                 for leftover in folder.glob(f".*{PARTIAL}"):
                     remove(leftover)
             for leftover in self.path.glob(".ranks*"):

@@ -1,5 +1,6 @@
 """Reduce users' state to what `torch.load(weights_only=True)` accepts, and bring it back."""
 
+import copy
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
@@ -27,13 +28,13 @@ def encode(value: Any, warn: bool = True) -> Any:
         return state
 
     if isinstance(value, Mapping):
-        return {encode(key, warn): encode(item, warn) for key, item in value.items()}
+        return {_encode_key(key, warn): encode(item, warn) for key, item in value.items()}
     if isinstance(value, list | ListConfig):
         return [encode(item, warn) for item in value]
     if isinstance(value, tuple):
         return tuple(encode(item, warn) for item in value)
     if isinstance(value, set):
-        return {encode(item, warn) for item in value}
+        return {_encode_key(item, warn) for item in value}
 
     if isinstance(value, np.generic):
         return value.item()
@@ -49,19 +50,42 @@ def encode(value: Any, warn: bool = True) -> Any:
     return None
 
 
+def _encode_key(key: Any, warn: bool) -> Any:
+    """Encode what must stay hashable. A path then becomes a pair, and not a dict."""
+    if isinstance(key, Path):
+        return ("__path__", str(key))
+    if isinstance(key, tuple):
+        return tuple(_encode_key(item, warn) for item in key)
+    return encode(key, warn)
+
+
+def _decode_key(key: Any) -> Any:
+    if type(key) is not tuple:
+        return key
+    if len(key) == 2 and key[0] == "__path__":
+        return Path(key[1])
+    return tuple(map(_decode_key, key))
+
+
 def decode(value: Any) -> Any:
     """Rebuild the arrays and paths that `encode` took apart."""
     if type(value) is list:
         return [decode(item) for item in value]
     if type(value) is tuple:
         return tuple(decode(item) for item in value)
+    if type(value) is set:
+        return set(map(_decode_key, value))
+    if type(value) is OrderedDict:
+        state = copy.copy(value)  # It keeps the metadata.
+        state.update({key: decode(item) for key, item in value.items()})
+        return state
     if type(value) is not dict:
         return value
     if "__array__" in value:
         return np.array(value["__array__"], dtype=value["dtype"])
     if "__path__" in value:
         return Path(value["__path__"])
-    return {key: decode(item) for key, item in value.items()}
+    return {_decode_key(key): decode(item) for key, item in value.items()}
 
 
 def _warn_once(type_name: str) -> None:

@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from runner.errors import UserError
 from runner.runs.checkpoints import files
 from runner.runs.checkpoints.decision import CheckpointInfo
+from runner.runs.directory import RunDirectory
 
 
 def write(folder, epoch, **content):
@@ -36,6 +37,40 @@ def test_users_state_survives_loading_without_code(tmp_path):
     back = files.read(path)["callbacks"]
     assert (back.pop("a") == np.arange(3)).all()
     assert back == {"b": 2.0, "c": Path("x"), "d": {"e": [1]}}
+
+
+class WithExtraState(torch.nn.Module):
+    def __init__(self, counts):
+        super().__init__()
+        self.counts = counts
+
+    def get_extra_state(self):
+        return self.counts
+
+    def set_extra_state(self, counts):
+        self.counts = counts
+
+
+def test_an_array_in_a_modules_extra_state_comes_back_as_one(tmp_path):
+    state = WithExtraState(np.arange(3)).state_dict()
+    back = files.read(write(tmp_path, 1, state_dict=state).path)["state_dict"]
+    module = WithExtraState(None)
+    module.load_state_dict(back)
+    assert module.counts.tolist() == [0, 1, 2]
+    assert back._metadata == state._metadata
+
+
+def test_paths_may_be_keys_and_members_of_sets(tmp_path):
+    state = {"scores": {Path("a"): 0.5, (Path("b"), 1): 2}, "seen": {Path("c"), "d"}}
+    assert files.read(write(tmp_path, 1, callbacks=state).path)["callbacks"] == state
+
+
+def test_a_half_written_checkpoint_of_a_searched_recipe_is_cleared_away(tmp_path):
+    run = RunDirectory(tmp_path)
+    kept = write(run.finetune / "recipe", 1).path
+    kept.with_name(".model.002.ckpt.7.partial").write_bytes(b"half")
+    with run.locked():
+        assert list(kept.parent.iterdir()) == [kept]
 
 
 def test_no_flipped_bit_or_cut_changes_what_is_loaded(tmp_path):
