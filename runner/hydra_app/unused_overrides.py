@@ -28,13 +28,13 @@ _EXPORTERS = ("exporter", "exporters")
 _READ_BY = {
     "plan": (
         *("task", "run", "name", "output_root", "plugins", "model", "data", "objective"),
-        *("weights", "optimization", "runtime.weights", *_EXPORTERS),
+        *("weights", "optimization", "runtime.weights", *_EXPORTERS, "export"),
     ),
     "eval": (*_ANY_MODEL_TASK, "trainer", "callbacks", "logger"),
     "predict": (*_ANY_MODEL_TASK, "trainer", "callbacks", "predict"),
     "generate": (*_ANY_MODEL_TASK, *_EXPORTERS, "runtime.mode", "predict", "generate"),
-    "export": (*_ANY_MODEL_TASK, *_EXPORTERS, "calibration"),
-    "benchmark": (*_ANY_MODEL_TASK, *_EXPORTERS, "calibration", "runtime", "benchmark"),
+    "export": (*_ANY_MODEL_TASK, *_EXPORTERS, "export", "calibration"),
+    "benchmark": (*_ANY_MODEL_TASK, *MEASURING, "calibration"),
     "report": ("task", "output_root"),
 }
 # Without `run`, the overrides find the run. These keys have no part in that.

@@ -134,6 +134,11 @@ def test_named_in_one_warning(compose, command, unused):
     assert warning.startswith(f"{unused}: not used, because ")
 
 
+@pytest.mark.parametrize("task", ["export", "benchmark", "plan"])
+def test_free_axes_count_for_every_task_that_looks_at_them(compose, task):
+    assert compose(f"run=made task={task} export.free_axes=all")[1] == []
+
+
 def test_an_experiment_on_a_finished_model_leaves_the_saved_values(compose):
     assert compose(f"{EVAL} experiment=longer")[0]["trainer"]["max_epochs"] == 1
 
