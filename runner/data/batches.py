@@ -139,6 +139,7 @@ class IndexedBatches(SizedBatches):
     collate: Callable[[Any], Any] = default_collate
     workers: int = 0
     worker_init: Callable[[int], None] | None = None
+    _regrouped: dict[int, Batches] = attrs.field(factory=dict, init=False)
 
     @cached_property
     def count(self) -> int:
@@ -167,6 +168,11 @@ class IndexedBatches(SizedBatches):
     def by_length(self, count: int) -> Batches:
         if not hasattr(self.source, "lengths_for_batching") or count < 2:
             return self
+        if count not in self._regrouped:
+            self._regrouped[count] = self._sorted_by_length(count)
+        return self._regrouped[count]
+
+    def _sorted_by_length(self, count: int) -> Batches:
         batches = list(self.order(self.seed))
         indices = torch.cat(batches[:count])
         ranked = indices[self.source.lengths_for_batching()[indices].argsort(stable=True)]

@@ -22,6 +22,12 @@ def test_regrouping_by_length_keeps_the_scored_samples_and_saves_padding():
     assert regrouped == [batch.tolist() for batch in plain.by_length(6)]
 
 
+def test_the_texts_are_sorted_once_for_each_number_of_batches():
+    plain = of_dataset(Sentences(range(20)), 4, 0, 0, shuffle=False)
+    assert plain.by_length(3) is plain.by_length(3)
+    assert plain.by_length(3) is not plain.by_length(4)
+
+
 def test_a_limit_ends_the_count_of_an_endless_stream():
     stream = itertools.count()
     assert of_loader(stream, 0).count_up_to(3) == 3
