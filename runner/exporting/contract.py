@@ -151,6 +151,15 @@ class Exporter(ABC):
         """
         return None
 
+    def no_kernel_reason(
+        self, layer: Layer, weight: PackedWeight, packed_input: PackedInput | None
+    ) -> str | None:
+        """Say why the runtime will decode a layer that the file holds exactly, or return None.
+
+        A plan asks as it does `inexact_reason`.
+        """
+        return None
+
     def snippet(self, file: str) -> str | None:
         """Return Python code that runs `file` without this package, or None if there is none.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Literal
 
 import attrs
 import torch
@@ -55,9 +56,11 @@ def _may_refuse(exporter: Exporter) -> bool:
     return has_own_reasons or not exporter.traces
 
 
-def inexact_layers(plan: Plan, exporters: Iterable[Exporter]) -> dict[str, dict[str, str]]:
-    """Return, by an exporter's file name and then by module, why it would not be exact."""
-    asked = [e for e in exporters if type(e).inexact_reason is not Exporter.inexact_reason]
+def layer_reasons(
+    plan: Plan, exporters: Iterable[Exporter], hook: Literal["inexact_reason", "no_kernel_reason"]
+) -> dict[str, dict[str, str]]:
+    """Return what `hook` says of each layer, by an exporter's file name and then by module."""
+    asked = [one for one in exporters if getattr(type(one), hook) is not getattr(Exporter, hook)]
     if not asked:
         return {}
     found: dict[str, dict[str, str]] = {}
@@ -66,7 +69,7 @@ def inexact_layers(plan: Plan, exporters: Iterable[Exporter]) -> dict[str, dict[
         for site in target.sites:
             packed_input = _input_form(target.codec, site.layer)
             for exporter in asked:
-                reason = exporter.inexact_reason(site.layer, weight, packed_input)
+                reason = getattr(exporter, hook)(site.layer, weight, packed_input)
                 if reason is not None:
                     found.setdefault(exporter.file_name, {})[site.module] = reason
     return found

@@ -14,7 +14,7 @@ from runner.config.settings import Node, Settings, in_directory
 from runner.config.targets import import_plugins
 from runner.errors import UserError
 from runner.exporting.contract import Exporter
-from runner.exporting.inexact import inexact_layers, refuse_unsupported
+from runner.exporting.inexact import layer_reasons, refuse_unsupported
 from runner.pipeline import footprint
 from runner.pipeline.exporters import build_exporters
 from runner.pipeline.saved_models import SavedModels
@@ -108,7 +108,12 @@ class Context:
     @cached_property
     def inexact_layers(self) -> dict[str, dict[str, str]]:
         """By exported file and then by module: why the file can't hold the module exactly."""
-        return inexact_layers(self.plan, self.exporters.values())
+        return layer_reasons(self.plan, self.exporters.values(), "inexact_reason")
+
+    @cached_property
+    def layers_without_kernel(self) -> dict[str, dict[str, str]]:
+        """Likewise: why the file's runtime will compute the module in float."""
+        return layer_reasons(self.plan, self.exporters.values(), "no_kernel_reason")
 
     @cached_property
     def trainers(self) -> "Trainers":

@@ -11,7 +11,7 @@ from runner.pipeline.stages.measure import measure
 from runner.pipeline.stages.optimize import optimize
 from runner.pipeline.stages.readme import write_readme
 from runner.pipeline.stages.train import train
-from runner.report.run_table import show_inexact
+from runner.report.run_table import show_inexact, show_without_kernel
 from runner.runs.result import Result
 from runner.runs.shared_packing import take_packed
 
@@ -21,6 +21,7 @@ def run_stages(context: Context) -> Result:
     run = context.run
     search = context.search
     show_inexact(context.inexact_layers)
+    show_without_kernel(context.layers_without_kernel)
 
     # 1. Train the float model, or go on from its checkpoints.
     checkpoint, trained = train(run, context.fitter)

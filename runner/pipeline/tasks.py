@@ -144,6 +144,7 @@ def _plan(settings: Settings, run: RunDirectory) -> None:
         context.search_config.announce()
     run_table.show_plan(plan.modules, plan.bytes, original_bytes(context.probe_model))
     run_table.show_inexact(inexact_layers)
+    run_table.show_without_kernel(context.layers_without_kernel)
 
 
 def _use_model(config: DictConfig, settings: Settings, run: RunDirectory) -> None:

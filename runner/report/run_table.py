@@ -175,12 +175,21 @@ def show_plan(modules: Iterable[Any], predicted: int, float_bytes: int) -> None:
 
 def show_inexact(reasons_by_file: dict[str, dict[str, str]]) -> None:
     """Name all modules that an exported file will not hold exactly as the packed file has them."""
+    _show_reasons("Not exact", reasons_by_file)
+
+
+def show_without_kernel(reasons_by_file: dict[str, dict[str, str]]) -> None:
+    """Name all modules that an exported file's runtime will decode to floats."""
+    _show_reasons("Will compute in float", reasons_by_file)
+
+
+def _show_reasons(label: str, reasons_by_file: dict[str, dict[str, str]]) -> None:
     for file, reasons in reasons_by_file.items():
         names_by_reason = defaultdict(list)
         for name, reason in reasons.items():
             names_by_reason[reason].append(name or "(the model)")
         for reason, names in names_by_reason.items():
-            print_message(escape_line(f"Not exact in {file}: {', '.join(names)} ({reason})."))
+            print_message(escape_line(f"{label} in {file}: {', '.join(names)} ({reason})."))
 
 
 def show_benchmark(report: dict[str, Any]) -> None:

@@ -80,7 +80,7 @@ class OpenVinoExporter(Exporter):
         assert isinstance(session, CompiledFile)
         return partial(session.run, session.arrays(inputs))
 
-    def inexact_reason(
+    def no_kernel_reason(
         self, layer: Layer, weight: PackedWeight, packed_input: PackedInput | None
     ) -> str | None:
         return no_kernel_reason(layer.kind, weight, packed_input)

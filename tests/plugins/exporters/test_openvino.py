@@ -204,9 +204,10 @@ def test_the_snippet_takes_inputs_by_name(export, path):
 
 def test_a_plan_names_the_layers_that_lose_their_form(tmp_path):
     plan = ("task=plan", "exporters=[openvino]")
-    assert "Not exact" not in run(tmp_path, *plan).output
+    assert "openvino/model.xml:" not in run(tmp_path, *plan).output
     output = " ".join(run(tmp_path, *plan, "optimization=int4").output.split())
-    assert "Not exact in openvino/model.xml: conv1, conv2, conv3 (" in output
+    assert "Will compute in float in openvino/model.xml: conv1, conv2, conv3 (" in output
+    assert "Not exact" not in output
 
 
 def test_the_command_writes_scores_and_times_the_file(tmp_path):
