@@ -9,13 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runner.plugin_api import DataInfo, UserError, refuse
+from runner.plugin_api import IGNORED, DataInfo, UserError, refuse
 
 from .values import Named, family, to_tensor
 
 log = logging.getLogger(__name__)
 MAX_CLASSES = 2**20
-_SKIPPED = -100
 _WHITE = 255
 
 
@@ -95,7 +94,7 @@ def _numbered_masks(path: Path, ys: Named, x: NDArray[Any]) -> Named:
         meaning = 1
     else:
         log.warning("%s: 255 in the masks is read as no label, and is not scored.", path)
-        meaning = _SKIPPED
+        meaning = IGNORED
     return {split: np.where(y == _WHITE, meaning, y) for split, y in masks.items()}
 
 
@@ -119,7 +118,7 @@ def _checked_indices(path: Path, ys: Named, may_skip: bool) -> dict[str, Tensor]
         y = y.astype(np.int64)
         wrong = (y < 0) | (y >= MAX_CLASSES)
         if may_skip:
-            wrong &= y != _SKIPPED
+            wrong &= y != IGNORED
         if wrong.any():
             raise UserError(
                 f"{path}: y_{split}[{np.argwhere(wrong)[0, 0]}] is {y[wrong][0]}. Number classes "

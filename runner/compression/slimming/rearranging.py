@@ -22,7 +22,7 @@ def reshape(flow: Flow, step: Step) -> None:
     axes = flow[source]
     result: Axes = [None] * len(target.shape)
     for old, new in _blocks(source.shape, target.shape):
-        numbered = {axis: numbers for axis in old if (numbers := axes[axis]) is not None}
+        numbered = _numbered(axes, old)
         if len(numbered) > 1:
             for numbers in numbered.values():
                 flow.ties.freeze(numbers, f"{place_of(step)} merges them with other channels")
@@ -35,6 +35,12 @@ def reshape(flow: Flow, step: Step) -> None:
             lines = np.moveaxis(grid, chosen, -1).reshape(-1, grid.shape[chosen])
             result[new[chosen]] = flow.ties.join(list(lines), place_of(step))
     flow[target] = result
+
+
+def _numbered(axes: Axes, wanted: list[int]) -> dict[int, Numbers]:
+    """Pick those of the `wanted` axes that hold numbered channels."""
+    found = {axis: numbers for axis, numbers in enumerate(axes) if numbers is not None}
+    return {axis: found[axis] for axis in wanted if axis in found}
 
 
 def _blocks(before: Shape, after: Shape) -> Iterator[tuple[list[int], list[int]]]:

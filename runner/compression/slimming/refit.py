@@ -26,7 +26,7 @@ from runner.compression.slimming.groups import Channels, Sized, Widths
 from runner.compression.slimming.matrices import LayerMatrix
 from runner.compression.slimming.moments import Moments
 from runner.compression.slimming.replay import LayerCall, Replay, with_traces
-from runner.compression.slimming.sampling import Samples
+from runner.compression.slimming.sampling import CallSamples
 from runner.compression.slimming.statistics import ChannelStats, measure_channels
 from runner.compression.slimming.trace import Key
 from runner.compression.tensor.calls import Inputs
@@ -182,7 +182,7 @@ class _LayerFit:
         self._rows = torch.from_numpy(rows).to(self._start.device)
         self._norm_mean: Tensor | None = None
 
-    def add(self, replay: Replay, samples: Samples) -> None:
+    def add(self, replay: Replay, samples: CallSamples) -> None:
         """Add the call before which the replay waits."""
         layer = self._layer
         positions = samples.positions

@@ -23,7 +23,7 @@ _SHRINKAGE = 0.3
 
 
 @attrs.frozen(eq=False)
-class Samples:
+class CallSamples:
     """From one call of a layer.
 
     Attributes:
@@ -87,7 +87,7 @@ class LayerSampler:
         return SeenCall(x, skip, gain, replay.step.outputs[0].shape, real)
 
     @torch.no_grad()
-    def sample(self, call: SeenCall, gradient: Tensor | None) -> Samples:
+    def sample(self, call: SeenCall, gradient: Tensor | None) -> CallSamples:
         """Take samples of a call. Without a `gradient` of its output, all positions count alike."""
         layer = self._layer
         shape = layer.position_shape(call.x.shape if layer.is_transposed else call.output_shape)
@@ -111,7 +111,7 @@ class LayerSampler:
             targets += self._bias[:, None]
         if call.skip is not None and call.skip_gain is not None:
             targets += (layer.by_position(call.skip)[positions] * call.skip_gain)[..., None]
-        return Samples(positions, weights, targets, call.skip_gain)
+        return CallSamples(positions, weights, targets, call.skip_gain)
 
     def _draw(self, importance: Tensor, total: int) -> tuple[Tensor, Tensor]:
         """Draw this batch's share of `total` positions, with weights that undo the odds."""

@@ -14,7 +14,7 @@ from runner.compression.methods import Ranking, Reader, Slimmer
 from runner.compression.slimming.groups import Channels, Group
 from runner.compression.slimming.matrices import LayerMatrix
 from runner.compression.slimming.replay import LayerCall, Replay, peak_bytes, with_traces
-from runner.compression.slimming.sampling import LayerSampler, Samples, SeenCall
+from runner.compression.slimming.sampling import CallSamples, LayerSampler, SeenCall
 from runner.compression.slimming.trace import record
 from runner.compression.tensor.batches import refuse_single_batch
 from runner.compression.tensor.calls import Inputs
@@ -38,7 +38,7 @@ class ChannelStats:
     channels: Channels
     rankings: dict[str, Ranking]
     batches: list[Inputs]
-    samples: list[dict[LayerCall, Samples]]
+    samples: list[dict[LayerCall, CallSamples]]
 
 
 def measure_channels(
@@ -85,10 +85,10 @@ def _first_batches(model: nn.Module, batches: Iterable[Inputs]) -> list[Inputs]:
 
 def _sample_batch(
     replay: Replay, samplers: Mapping[str, LayerSampler], signs: torch.Generator
-) -> dict[LayerCall, Samples]:
+) -> dict[LayerCall, CallSamples]:
     """Run one batch forward and backward. Each layer is sampled when its gradient arrives."""
     waiting: dict[LayerCall, SeenCall] = {}
-    samples: dict[LayerCall, Samples] = {}
+    samples: dict[LayerCall, CallSamples] = {}
 
     def take(call: LayerCall, gradient: Tensor | None) -> None:
         samples[call] = samplers[call.layer].sample(waiting.pop(call), gradient)
