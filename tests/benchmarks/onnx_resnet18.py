@@ -1,11 +1,14 @@
-"""ResNet-18 at 224 px, batch 1, one thread: our ONNX files against onnxruntime's own.
+"""Two residual networks at batch 1, on one thread: our ONNX files against onnxruntime's own.
 
-python -m tests.benchmarks.onnx_resnet18
+python -m tests.benchmarks.onnx_resnet18 [resnet18 grey]
+
+`resnet18` takes photographs of 224 px. `grey` has 128 channels, and takes one channel of 28 px.
 """
 
 import copy
 import logging
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,12 +18,13 @@ import onnx
 import torch
 from onnxruntime import quantization
 from sklearn.datasets import load_sample_images
+from torch import nn
 from torch.nn import functional
 
 from runner.compression.lifecycle import compress
 from runner.compression.recipe.config import OptimizationConfig
 from runner_plugins.exporters.onnx import OnnxExporter
-from runner_plugins.models.resnet import ResNet18
+from runner_plugins.models.resnet import BasicBlock, ResNet18
 
 
 def crops(count, seed):
@@ -80,12 +84,26 @@ def quantize_static(source, target, batches, weight_type):
     )
 
 
-def main():
+def grey_network():
+    stem = [nn.Conv2d(1, 128, 3, padding=1, bias=False), nn.BatchNorm2d(128), nn.ReLU()]
+    body = [BasicBlock(128, 128, 1), nn.MaxPool2d(2), BasicBlock(128, 128, 1)]
+    return nn.Sequential(*stem, *body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
+
+
+def grey_images(count, seed):
+    return functional.avg_pool2d(photographs(count, seed).mean(1, keepdim=True), 8)
+
+
+CASES = {
+    "resnet18": (lambda: ResNet18((3, 224, 224), 1000), photographs),
+    "grey": (grey_network, grey_images),
+}
+
+
+def compare(make_model, images):
     torch.manual_seed(0)
-    torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
-    batches, held_out = list(photographs(16, seed=0).split(8)), photographs(8, seed=1)
-    model = ResNet18((3, 224, 224), 1000)
+    batches, held_out = list(images(16, seed=0).split(8)), images(8, seed=1)
+    model = make_model()
     with torch.no_grad():
         for module in model.modules():
             if isinstance(module, torch.nn.BatchNorm2d):
@@ -95,20 +113,22 @@ def main():
         expected = model.eval()(held_out)
     exporter, example = OnnxExporter(), held_out[:1]
     with tempfile.TemporaryDirectory() as folder:
-        names = ["float, torch.onnx.export", "float, ours", "int8, ours", "int4 weights, ours"]
+        names = ["float, torch.onnx.export", "float, ours", "int8, ours", "int8_tuned, ours"]
         names += ["quantize_static, int8 weights", "quantize_static, uint8 weights"]
         paths = [Path(folder, f"{number}.onnx") for number in range(len(names))]
         program = torch.onnx.export(model, (example,), input_names=["input"], verbose=False)
         onnx.save(program.model_proto, paths[0])
-        recipes = [{"bits": 8, "activation_bits": 8}, {"bits": 4, "group_size": 32}]
+        recipes = [{"quantize": {"bits": 8, "activation_bits": 8}}, {"int8_tuned": {}}]
         exporter.export(model, example, [], paths[1])
         for recipe, path in zip(recipes, paths[2:4], strict=True):
-            report = exporter.export(compressed(model, recipe, batches), example, batches, path)
+            config = OptimizationConfig.from_dict({"global_config": recipe})
+            packed = compress(copy.deepcopy(model), config, batches)
+            report = exporter.export(packed, example, batches, path)
             print(*report.notes, sep="\n")
         quantize_static(paths[0], paths[4], batches, quantization.QuantType.QInt8)
         quantize_static(paths[0], paths[5], batches, quantization.QuantType.QUInt8)
         sessions = {name: exporter.open(path, 1) for name, path in zip(names, paths, strict=True)}
-        times = race(sessions, example, rounds=25)
+        times = race(sessions, example, rounds=60)
         fastest_float = min(times[name] for name in names[:2])
         print(f"\n{processor()} The weights are random; the error is against the float model.\n")
         print("| File | MB | ms | Speed-up over float | Time over `quantize_static` | Error |")
@@ -116,11 +136,14 @@ def main():
         for name, path in zip(names, paths, strict=True):
             outputs = torch.cat([sessions[name](x)[0] for x in held_out.split(1)])
             print(
-                f"| {name} | {path.stat().st_size / 1e6:.1f} | {times[name]:.1f} "
+                f"| {name} | {path.stat().st_size / 1e6:.1f} | {times[name]:.2f} "
                 f"| {fastest_float / times[name]:.2f} | {times[name] / times[names[4]]:.2f} "
                 f"| {(outputs - expected).norm() / expected.norm():.1%} |"
             )
 
 
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    for case in sys.argv[1:] or CASES:
+        compare(*CASES[case])

@@ -72,14 +72,19 @@ class IntegerWeight:
         magnitude = max(-int(self.matrix.min()), int(self.matrix.max()))
         self.can_saturate = magnitude > _MAX_SAFE_WEIGHT
 
-    def pairs_are_safe(self) -> bool:
-        """Tell whether no input can saturate the sum for any two neighbouring channels."""
+    def pairs_are_safe(self, *, padded: bool = False) -> bool:
+        """Tell whether no input can saturate the sum for any two neighbouring channels.
+
+        If `padded`, an odd last channel has a zero for its neighbour.
+        """
         positions = 1
         if self.layer.node.op_type == "Conv":
             positions = math.prod(self.layer.weight.packed.shape[2:])
         by_channel = self.matrix.reshape(len(self.matrix), -1, positions).astype(np.int16)
         if by_channel.shape[1] % 2:
-            return not self.can_saturate
+            if not padded:
+                return not self.can_saturate
+            by_channel = np.pad(by_channel, ((0, 0), (0, 1), (0, 0)))
         sums = by_channel[:, ::2] + by_channel[:, 1::2]
         return bool(np.abs(sums).max() <= 2 * _MAX_SAFE_WEIGHT)
 

@@ -25,6 +25,7 @@ from .lowering import (
     lower_static,
 )
 from .recurrent import find_recurrent_layers, lower_cell_steps, lower_recurrent
+from .stems import gains_from_padding, pad_channels
 from .storage import StoredWeight
 
 _MAX_LISTED_MODULES = 3
@@ -110,7 +111,8 @@ def _quantize_static_layers(
     """Calibrate, quantize weights and activations, and list the modules that got uint8 weights."""
     region = IntegerRegion(model.graph, {layer.node: layer.grid for layer in layers})
     ranges = {value: RangeObserver() for value in region.uncalibrated}
-    at_risk = [layer for layer in layers if layer.can_saturate()]
+    stems = list(filter(gains_from_padding, layers))
+    at_risk = [layer for layer in layers if layer not in stems and layer.can_saturate()]
     # An odd number of channels rules out the kernel that needs int8, so uint8 loses little there.
     saturations = {layer: SaturationObserver(layer) for layer in at_risk if layer.shape[1] % 2 == 0}
 
@@ -134,6 +136,8 @@ def _quantize_static_layers(
         sort_and_prune(model)
         region = IntegerRegion(model.graph, {layer.node: layer.grid for layer in layers})
     region.insert_quantizers(build, grids | heads.grids)
+    for layer in stems:
+        pad_channels(build, layer)
     return list(dict.fromkeys(layer.weight.layer.module for layer in unsigned))
 
 

@@ -6,6 +6,7 @@ import torch
 from onnx import TensorProto, numpy_helper
 from torch import nn
 
+from runner_plugins.exporters.onnx import rewrite
 from tests.plugins.exporters.networks import (
     Mixed,
     Residual,
@@ -154,6 +155,40 @@ def test_weights_are_unsigned_only_where_signed_ones_would_saturate(export, path
     assert distance(session, model, Single.batch(9)) < 0.02
     export(Residual, INT8)
     assert stored_type(path, "outer") == stored_type(path, "depthwise") == TensorProto.INT8
+
+
+class Grey(Single):
+    channels = 1
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(self.channels, 8, 3, padding=1)
+        nn.init.uniform_(self.conv.weight, 0.5, 1)
+
+    @classmethod
+    def batch(cls, rows):
+        return torch.rand(rows, cls.channels, 5, 5) * 2 - 1
+
+
+class Colour(Grey):
+    channels = 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits", "is_padded"), [(Grey, 8, True), (Colour, 7, True), (Colour, 8, False)]
+)
+def test_few_channels_are_padded_for_int8_weights_where_no_pair_saturates(
+    export, path, kind, bits, is_padded, monkeypatch
+):
+    model, report, session = export(kind, quantize(bits=bits, activation_bits=8))
+    assert ("Pad" in {node.op_type for node in onnx.load(path).graph.node}) == is_padded
+    assert bool(report.notes) != is_padded and not report.unfused
+    x = kind.batch(9)
+    assert distance(session, model, x) < 0.05 and distance(in_openvino(path), model, x) < 0.05
+
+    monkeypatch.setattr(rewrite, "gains_from_padding", lambda layer: False)
+    _, _, unpadded = export(kind, quantize(bits=bits, activation_bits=8))
+    assert torch.equal(session(x)[0], unpadded(x)[0])
 
 
 @pytest.mark.parametrize("inputs", ["sign", "heaviside"])
