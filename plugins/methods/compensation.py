@@ -27,19 +27,25 @@ def unsupported_reason(layer: Layer, algorithm: str) -> str | None:
     return None
 
 
-def inverse_factor(hessian: Tensor, least_damping: float = _DAMPING) -> Tensor:
+def inverse_factor(
+    hessian: Tensor, least_damping: float = _DAMPING, order: Tensor | None = None
+) -> Tensor:
     """Return the upper triangular U for which `U.mT @ U` is the inverse of the damped Hessian.
 
     Both are [groups, columns, columns]. Damping keeps the inverse finite with dead inputs, or
     with fewer samples than columns. If no damping helps, U is the identity, which compensates
     for nothing.
 
-    `least_damping` is a share of the diagonal's mean.
+    `least_damping` is a share of the diagonal's mean. With `order`, U is for the columns in that
+    order.
     """
+    if order is not None:
+        hessian = hessian[:, order[:, None], order]
     mean_diagonal = hessian.diagonal(dim1=1, dim2=2).mean(dim=1)[:, None, None]
     mean_diagonal = mean_diagonal.masked_fill(mean_diagonal == 0, 1.0)
     # The Cholesky factor of the reversed matrix gives U with one inversion of a triangle.
     flipped = hessian.flip(1, 2).div_(mean_diagonal)
+    del hessian
     for damping in sorted({least_damping, _DAMPING, 10 * _DAMPING, 100 * _DAMPING}):
         flipped.diagonal(dim1=1, dim2=2).add_(damping)
         lower, failed = torch.linalg.cholesky_ex(flipped)
@@ -52,6 +58,7 @@ def inverse_factor(hessian: Tensor, least_damping: float = _DAMPING) -> Tensor:
     if failed.any():
         return identity
     inverse: Tensor = torch.linalg.solve_triangular(lower, identity, upper=False, out=identity)
+    del lower
     return inverse.flip(1, 2)
 
 
@@ -107,7 +114,7 @@ def gptq(
     input_energy = hessian.diagonal(dim1=1, dim2=2).sum(dim=0)
     order = input_energy.argsort(descending=True, stable=True)
     if "gptq" not in memo:
-        memo["gptq"] = inverse_factor(hessian[:, order[:, None], order])
+        memo["gptq"] = inverse_factor(hessian, order=order)
 
     # The suffix GR marks [groups in a row, rows].
     assert grid.scale is not None and grid.zero_point is not None

@@ -31,7 +31,7 @@ class MeasurementCache:
     """
 
     def __init__(self, folder: Path, inputs: InputTracker | None = None) -> None:
-        self._folder = folder
+        self.folder = folder
         self._inputs = inputs
         self._recorded_reads: int | None = None
         folder.mkdir(parents=True, exist_ok=True)
@@ -64,10 +64,10 @@ class MeasurementCache:
         if self._inputs is None or self._inputs.reads() == self._recorded_reads:
             return
         self._recorded_reads = self._inputs.reads()
-        record.write(self._folder / _RECORD, self._inputs.so_far())
+        record.write(self.folder / _RECORD, self._inputs.so_far())
 
     def _path(self, key: object) -> Path:
-        return self._folder / f"{digests.of_value(key)[:24]}.json"
+        return self.folder / f"{digests.of_value(key)[:24]}.json"
 
     def get(self, key: object) -> Any:
         """Return the stored value, or None if it is missing or damaged."""

@@ -6,8 +6,9 @@ error as a share of their variance.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 
 import attrs
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from runner.compression.tensor.calls import Inputs, call, main_output
 from runner.compression.tensor.packed import to_matrix
 from runner.data.batches import seed_torch
+from runner.search.saved_tensors import saving_to_disk
 from runner.workload.logits import OutputFormat, as_logits, by_channel, one_per_class
 
 # With more classes than this, the divergence is estimated on this many sampled ones.
@@ -62,13 +64,14 @@ class FloatReference:
             return BROKEN
         return min(mean, BROKEN)
 
-    def curvatures(self, weights: Iterable[tuple[nn.Parameter, int]]) -> dict[Tensor, Curvature]:
-        """Measure the curvature of each (parameter, output axis) that gradients reach.
+    def curvatures(
+        self, axes: Mapping[Tensor, int], scratch: Path | None
+    ) -> dict[Tensor, Curvature]:
+        """Measure the curvature of each parameter that gradients reach, given its output axis.
 
         Each gradient is summed and freed as it arrives, so only one is held at a time.
         """
         found: dict[Tensor, Curvature] = {}
-        axes: dict[Tensor, int] = dict(weights)
 
         def add_gradient(parameter: Tensor) -> None:
             assert parameter.grad is not None
@@ -89,7 +92,8 @@ class FloatReference:
                 if parameter in axes:
                     undo.enter_context(parameter.register_post_accumulate_grad_hook(add_gradient))
             for batch in self._batches:
-                outputs = self._outputs(batch)
+                with saving_to_disk(scratch):
+                    outputs = self._outputs(batch)
                 count += len(outputs)
                 try:
                     outputs.backward(self._random_direction(outputs.detach()))

@@ -15,6 +15,7 @@ from runner.compression.format.file import stored_bytes
 from runner.compression.methods import CalibrationStats, Codec, Pruner
 from runner.compression.recipe.config import ModuleOptimizationConfig
 from runner.compression.tensor.layers import Layer
+from runner.compression.tensor.on_demand import loaded
 from runner.compression.tensor.packed import PackedWeight, to_matrix
 from runner.search.divergence import Curvature
 
@@ -40,7 +41,7 @@ class CalibratedWeight:
     Attributes:
         stats: from the calibration batches, for methods to fit on.
         held_out_hessian: from other batches. On its own batches a fitted method looks better than
-            it is.
+            it is. It may lie on disk.
     """
 
     parameter: nn.Parameter
@@ -61,8 +62,8 @@ class CalibratedWeight:
 
     def _row_errors(self, error: Tensor) -> Tensor:
         """Average each row's squared error, weighted by the best that is known of the inputs."""
-        hessian = self.held_out_hessian
-        if hessian is not None:
+        if self.held_out_hessian is not None:
+            hessian = loaded(self.held_out_hessian)
             grouped = error.view(len(hessian), -1, self.layer.columns)
             traces = hessian.diagonal(dim1=1, dim2=2).sum(dim=1, keepdim=True)
             return ((grouped @ hessian) * grouped).sum(dim=2) / traces.clamp(min=1e-30)
@@ -73,7 +74,7 @@ class CalibratedWeight:
 
     def compressed(self, rule: ModuleOptimizationConfig) -> tuple[int, Tensor]:
         """Compress a copy of the whole weight, and return its bytes and its values."""
-        packed = self._packed(rule, self._matrix.clone())
+        packed = self._packed(rule, self._matrix)
         packed = attrs.evolve(packed, shape=self.layer.shape, axis=self.layer.axis)
         return stored_bytes(packed) + _RECORD_BYTES, packed.dequantize().to(self.parameter.dtype)
 

@@ -2,15 +2,16 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from runner.compression.attached.shadow import latent, set_transform
@@ -22,10 +23,12 @@ from runner.compression.recipe.config import ModuleOptimizationConfig
 from runner.compression.recipe.ties import Site
 from runner.compression.tensor.activations import InputTransform
 from runner.compression.tensor.calls import Inputs, call, tensors
+from runner.compression.tensor.on_demand import OnDemand, Spool
 from runner.data.batches import Batches, FirstBatches
 from runner.search.divergence import FloatReference
 from runner.search.estimates import CalibratedWeight, codec_of
 from runner.search.units import Unit, find_units
+from runner.system.resources import return_freed_memory
 from runner.workload.logits import OutputFormat
 
 Rules = Sequence[ModuleOptimizationConfig]
@@ -35,8 +38,9 @@ _FLOPS_PER_PROBE = 3e10
 FLOPS_IN_ALL = 1.5e12
 _MAX_BATCHES = 8
 _MAX_PROBES = 8
+_MAX_PROBES_IN_ALL = 96
 # Hessians are held for this many bytes at a time, or for the model's own bytes if that is more.
-_LAYER_GROUP_BYTES = 128 * 2**20
+_LAYER_GROUP_BYTES = 64 * 2**20
 # A wider layer's Hessian would take over 256 MB, so it only gets candidates that need none.
 _MAX_COLUMNS = 8192
 
@@ -49,12 +53,23 @@ class ProbeData:
         calibration: the model's inputs for the first batches of `train`.
         inputs: turns a batch of `train` into the model's inputs.
         outputs: how the model's outputs are compared.
+        scratch: a folder for what is too large to hold in memory.
     """
 
     train: Batches
     calibration: FirstBatches
     inputs: Callable[[Any], Inputs]
     outputs: OutputFormat
+    scratch: Path | None = None
+
+
+@attrs.frozen(eq=False)
+class Change:
+    """A unit under one rule: its real size, its weights' values and its inputs' transforms."""
+
+    bytes: int
+    values: list[tuple[nn.Parameter, Tensor]]
+    transforms: dict[str, InputTransform | None]
 
 
 class _HessianRequest(Stack):
@@ -65,25 +80,25 @@ class _HessianRequest(Stack):
 
 
 class SensitivityProber:
-    """Runs the model with one unit compressed. It undoes each change and never copies the model."""
+    """Runs the model with a few units changed. It undoes each change and never copies the model."""
 
     def __init__(self, model: nn.Module, data: ProbeData, candidates: Rules) -> None:
         self._model = model
         self._calibration = data.calibration
         self._candidates = candidates
+        self._scratch = data.scratch
 
         batch_flops = count_flops(model, next(iter(data.calibration)))
-        self._probes_in_all = FLOPS_IN_ALL / (batch_flops * _probe_batch_count(batch_flops))
+        probe_flops = batch_flops * _probe_batch_count(batch_flops)
+        self._probes_in_all = min(FLOPS_IN_ALL / probe_flops, _MAX_PROBES_IN_ALL)
         self._held_out = held_out_batches(data, batch_flops)
         self._reference = FloatReference(model, self._held_out, data.outputs)
 
         units = find_units(model)
         self._weight_count = sum(unit.count for unit in units)
-        self._curvatures = self._reference.curvatures(
-            (self._parameter(sites), sites[0].layer.axis)
-            for unit in units
-            for sites in unit.weights
-        )
+        weights = [sites for unit in units for sites in unit.weights]
+        axes: dict[Tensor, int] = {self._parameter(sites): sites[0].layer.axis for sites in weights}
+        self._curvatures = self._reference.curvatures(axes, data.scratch)
         # By the module's name and the codec's repr.
         self._input_observers: dict[tuple[str, str], InputTransform] = {}
 
@@ -92,9 +107,8 @@ class SensitivityProber:
         return unit.count / self._weight_count
 
     def probe_count(self, unit: Unit) -> int:
-        """Return how many probes the unit gets. A larger one gets more."""
-        count = int(self._probes_in_all * self.weight_share(unit))
-        return min(max(count, 1), _MAX_PROBES)
+        """Return how many probes the unit's size earns it. That may be none."""
+        return min(int(self._probes_in_all * self.weight_share(unit)), _MAX_PROBES)
 
     def calibrate(self, units: Sequence[Unit]) -> Iterator[tuple[Unit, list[CalibratedWeight]]]:
         """Yield each unit with its calibrated weights. Empty that list to free their Hessians."""
@@ -105,24 +119,32 @@ class SensitivityProber:
         for layer_group in layer_groups(units, _hessian_bytes, max_bytes):
             yield from self._calibrate_group(layer_group)
 
-    def probe(
+    def change(
         self, unit: Unit, weights: Sequence[CalibratedWeight], rule: ModuleOptimizationConfig
-    ) -> tuple[int, float]:
-        """Measure the real bytes, and the divergence with only this unit compressed."""
+    ) -> Change:
+        """Compress a copy of the unit's whole weights."""
         total_bytes = 0
+        values = []
+        for weight in weights:
+            size, compressed = weight.compressed(rule)
+            total_bytes += size
+            values.append((weight.parameter, compressed))
+        transforms = {name: self._calibrated_transform(name, rule) for name in unit.names}
+        return Change(total_bytes, values, transforms)
+
+    def probe(self, changes: Sequence[Change]) -> float:
+        """Measure the divergence with only these changes made."""
         with ExitStack() as undo:
-            for weight in weights:
-                size, values = weight.compressed(rule)
-                total_bytes += size
-                undo.callback(setattr, weight.parameter, "data", weight.parameter.data)
-                weight.parameter.data = values
-            for name in unit.names:
-                transform = self._calibrated_transform(name, rule)
-                if transform:
-                    module = self._model.get_submodule(name)
-                    set_transform(module, transform)
-                    undo.callback(set_transform, module, None)
-            return total_bytes, self._reference.divergence()
+            for change in changes:
+                for parameter, values in change.values:
+                    undo.callback(setattr, parameter, "data", parameter.data)
+                    parameter.data = values
+                for name, transform in change.transforms.items():
+                    if transform:
+                        module = self._model.get_submodule(name)
+                        set_transform(module, transform)
+                        undo.callback(set_transform, module, None)
+            return self._reference.divergence()
 
     def _calibrate_group(
         self, units: Sequence[Unit]
@@ -131,25 +153,38 @@ class SensitivityProber:
         requests = {}
         if any(map(_uses_hessians, self._candidates)):
             requests = self._hessian_requests(units)
-        requested = list(requests.values())
-        fitting = Calibrator(self._model, self._calibration, None)
         with self._observing_inputs(units):
-            fitting.first_pass(requested, requested)
-        judging = Calibrator(self._model, self._held_out, None)
-        judging.first_pass(requested, requested)
+            fitting = self._hessians(requests, self._calibration)
+        judging = self._hessians(requests, self._held_out)
 
         def calibrated(sites: tuple[Site, ...]) -> CalibratedWeight:
             stats = CalibrationStats()
-            held_out_hessian = None
-            if sites in requests:
-                stats = fitting.pop_stats(requests[sites])
-                held_out_hessian = judging.pop_stats(requests[sites]).hessian
+            if sites in fitting:
+                stats = CalibrationStats(fitting[sites].load())
             parameter = self._parameter(sites)
             curvature = self._curvatures.get(parameter)
-            return CalibratedWeight(parameter, sites[0].layer, curvature, stats, held_out_hessian)
+            layer = sites[0].layer
+            return CalibratedWeight(parameter, layer, curvature, stats, judging.get(sites))
 
         for unit in units:
+            return_freed_memory()
             yield unit, [calibrated(sites) for sites in unit.weights]
+
+    def _hessians(
+        self, requests: dict[tuple[Site, ...], AttachedWeight], batches: Iterable[Inputs]
+    ) -> dict[tuple[Site, ...], OnDemand]:
+        """Run the batches, and put each Hessian on disk until its turn comes."""
+        return_freed_memory()
+        requested = list(requests.values())
+        calibrator = Calibrator(self._model, batches, None)
+        calibrator.first_pass(requested, requested)
+        spool = Spool(self._scratch)
+        hessians = {}
+        for sites, request in requests.items():
+            hessian = calibrator.pop_stats(request).hessian
+            if hessian is not None:
+                hessians[sites] = spool.keep(hessian)
+        return hessians
 
     def _hessian_requests(self, units: Sequence[Unit]) -> dict[tuple[Site, ...], AttachedWeight]:
         """Wrap each weight that can have a Hessian in the form that a `Calibrator` takes."""
@@ -253,9 +288,9 @@ def _gives_hessian(site: Site) -> bool:
 
 
 def _hessian_bytes(unit: Unit) -> int:
-    """Count two float32 Hessians for each of the unit's weights that has them."""
+    """Count a float32 Hessian for each of the unit's weights that has one."""
     total = 0
     for sites in unit.weights:
         if any(_gives_hessian(site) for site in sites):
-            total += 2 * 4 * sites[0].layer.columns ** 2
+            total += 4 * sites[0].layer.columns ** 2
     return total

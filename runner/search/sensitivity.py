@@ -2,12 +2,15 @@
 
 Estimates rank all candidates. A few of those that the allocation is likely to want are then
 probed: the model runs with only that unit changed, and the results correct the other estimates.
+A run takes longer the deeper the model is, so in a deep one neighbours share a probe. That bounds
+the number of runs, and the time grows linearly with the depth.
 """
 
 import logging
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import attrs
 from torch import nn
@@ -27,6 +30,7 @@ log = logging.getLogger(__name__)
 _USUAL_DIVERGENCE = 0.03
 # Estimates stay above zero, because they are divided by and their logarithm is taken.
 _MIN_ESTIMATE = 1e-30
+_MAX_POOLS = 32
 
 
 def measure(
@@ -38,20 +42,142 @@ def measure(
 ) -> list[list[Option]]:
     """Return each unit's options, by ascending bytes. `model` is left as it was."""
     candidates = [rule.as_dict() for rule in rules]
-    keys = {unit: ["sensitivity", unit.names, candidates] for unit in units}
+    pools = _pools(units)
+    keys = {pool: ["sensitivities", [unit.names for unit in pool], candidates] for pool in pools}
     with cache.locked("sensitivity"):
-        missing = [unit for unit in units if cache.get(keys[unit]) is None]
-        if len(missing) < len(units):
-            log.info("Reusing the sensitivities of %d module(s)", len(units) - len(missing))
+        missing = [pool for pool in pools if cache.get(keys[pool]) is None]
+        open_units = [unit for pool in missing for unit in pool]
+        if len(open_units) < len(units):
+            log.info("Reusing the sensitivities of %d module(s)", len(units) - len(open_units))
         if missing:
-            log.info("Measuring %d module(s) under %d candidates", len(missing), len(rules))
+            log.info("Measuring %d module(s) under %d candidates", len(open_units), len(rules))
             prober = SensitivityProber(model, data, rules)
-            for unit, weights in track(prober.calibrate(missing), "Measuring", len(missing)):
-                usable_rules = _usable_rules(unit, weights, rules)
-                options = _measure_options(prober, unit, weights, usable_rules)
-                weights.clear()  # Frees their Hessians.
-                cache.put(keys[unit], [attrs.asdict(option) for option in options])
-        return [[Option(**option) for option in cache.get(keys[unit])] for unit in units]
+            calibrated = iter(track(prober.calibrate(open_units), "Measuring", len(open_units)))
+            for pool in missing:
+                measured = _measure_pool(prober, islice(calibrated, len(pool)), rules, len(pool))
+                cache.put(keys[pool], [list(map(attrs.asdict, own)) for own in measured])
+            next(calibrated, None)  # Ends the progress bar.
+        stored = [own for pool in pools for own in cache.get(keys[pool])]
+    return [[Option(**option) for option in own] for own in stored]
+
+
+def _pools(units: Sequence[Unit]) -> list[tuple[Unit, ...]]:
+    """Divide the units into runs of neighbours. In a shallow model, each is alone."""
+    size = max(math.ceil(len(units) / _MAX_POOLS), 1)
+    return [tuple(units[start : start + size]) for start in range(0, len(units), size)]
+
+
+@attrs.define(eq=False)
+class _Measurements:
+    """What is known of one unit under each of its rules.
+
+    Attributes:
+        target: the divergence near which the allocation is likely to choose.
+        probes: by a rule's index, the divergence from a run with only this unit changed.
+        ratio: what the estimates have to be multiplied by.
+    """
+
+    rules: Rules
+    sizes: list[int]
+    estimates: list[float]
+    float_bytes: int
+    target: float
+    probes: dict[int, float] = attrs.field(factory=dict)
+    ratio: float = 1.0
+
+    def divergences(self) -> list[float]:
+        """Return the probes, and the other estimates as they are corrected.
+
+        A probe of zero means that the main output does not depend on the unit. The score still
+        may, so the estimate stands.
+        """
+        return [
+            self.probes.get(index) or estimate * self.ratio
+            for index, estimate in enumerate(self.estimates)
+        ]
+
+    def next_probe(self) -> int | None:
+        """Pick the rule on the Pareto front whose divergence is nearest to the target."""
+        divergences = self.divergences()
+
+        def distance(index: int) -> float:
+            return abs(math.log(divergences[index] / self.target))
+
+        remaining = [
+            index
+            for index in pareto_front(list(zip(self.sizes, divergences, strict=True)))
+            if index not in self.probes and not changes_inputs(self.rules[index])
+        ]
+        return min(remaining, key=distance, default=None)
+
+    def correct_by_own_probes(self) -> None:
+        ratios = [value / self.estimates[index] for index, value in self.probes.items() if value]
+        self.ratio = statistics.median(ratios) if ratios else 1.0
+
+    def options(self) -> list[Option]:
+        options = [
+            Option(
+                rule=self.rules[index].as_dict(),
+                bytes=self.sizes[index],
+                divergence=divergence,
+                probed=bool(self.probes.get(index)),
+            )
+            for index, divergence in enumerate(self.divergences())
+        ]
+        options.append(Option(rule=None, bytes=self.float_bytes, divergence=0.0))
+        return sorted(options, key=lambda option: option.bytes)
+
+
+def _measure_pool(
+    prober: SensitivityProber,
+    calibrated: Iterable[tuple[Unit, list[CalibratedWeight]]],
+    candidates: Rules,
+    pool_size: int,
+) -> list[list[Option]]:
+    """Measure each unit. Those that get no probe of their own share one."""
+    measured = []
+    sharing: list[_Measurements] = []
+    shared_changes = []
+    shared_estimate = 0.0
+    for unit, weights in calibrated:
+        # 1. Estimate every rule, without running the model.
+        own = _estimate(prober, unit, weights, _usable_rules(unit, weights, candidates))
+        measured.append(own)
+
+        # 2. Probe the rules that the allocation is most likely to want. Without a curvature an
+        #    estimate has no scale, so it can't be added to others.
+        count = prober.probe_count(unit)
+        if pool_size == 1 or any(weight.curvature is None for weight in weights):
+            count = max(count, 1)
+        for _ in range(max(count, 1)):
+            index = own.next_probe()
+            if index is None:
+                break
+            change = prober.change(unit, weights, own.rules[index])
+            own.sizes[index] = change.bytes
+            if count:
+                own.probes[index] = prober.probe([change])
+                own.correct_by_own_probes()
+            else:
+                sharing.append(own)
+                shared_changes.append(change)
+                shared_estimate += own.estimates[index]
+            del change
+
+        # 3. Estimates see weights only, so a rule that changes the inputs needs its own probe.
+        for index, rule in enumerate(own.rules):
+            if changes_inputs(rule):
+                change = prober.change(unit, weights, rule)
+                own.sizes[index] = change.bytes
+                own.probes[index] = prober.probe([change])
+                del change
+        weights.clear()  # Frees their Hessians.
+
+    if sharing:
+        ratio = prober.probe(shared_changes) / shared_estimate
+        for own in sharing:
+            own.ratio = ratio or 1.0
+    return [own.options() for own in measured]
 
 
 def _usable_rules(unit: Unit, weights: Sequence[CalibratedWeight], candidates: Rules) -> Rules:
@@ -67,10 +193,9 @@ def _usable_rules(unit: Unit, weights: Sequence[CalibratedWeight], candidates: R
     return rules
 
 
-def _measure_options(
+def _estimate(
     prober: SensitivityProber, unit: Unit, weights: Sequence[CalibratedWeight], rules: Rules
-) -> list[Option]:
-    # 1. Estimate every rule, without running the model.
+) -> _Measurements:
     sizes = []
     estimates = []
     for rule in rules:
@@ -78,58 +203,10 @@ def _measure_options(
         sizes.append(sum(size for size, _ in per_weight))
         estimate = sum(divergence for _, divergence in per_weight)
         estimates.append(max(estimate, _MIN_ESTIMATE))
-
-    # 2. Probe the rules that the allocation is most likely to want, and correct the others.
-    changing_inputs = [index for index, rule in enumerate(rules) if changes_inputs(rule)]
-    usual_divergence = prober.weight_share(unit) * _USUAL_DIVERGENCE
-    probes: dict[int, float] = {}
-    for _ in range(prober.probe_count(unit)):
-        divergences = _corrected(estimates, probes)
-        index = _next_probe(sizes, divergences, usual_divergence, {*probes, *changing_inputs})
-        if index is None:
-            break
-        sizes[index], probes[index] = prober.probe(unit, weights, rules[index])
-    divergences = _corrected(estimates, probes)
-
-    # 3. Estimates see weights only, so a rule that changes the inputs needs a probe of its own.
-    for index in changing_inputs:
-        sizes[index], probes[index] = prober.probe(unit, weights, rules[index])
-        if probes[index]:
-            divergences[index] = probes[index]
-
-    options = [
-        Option(
-            rule=rule.as_dict(),
-            bytes=sizes[index],
-            divergence=divergences[index],
-            probed=bool(probes.get(index)),
-        )
-        for index, rule in enumerate(rules)
-    ]
-    float_bytes = sum(weight.parameter.nbytes for weight in weights)
-    options.append(Option(rule=None, bytes=float_bytes, divergence=0.0))
-    return sorted(options, key=lambda option: option.bytes)
-
-
-def _next_probe(
-    sizes: Sequence[int], divergences: Sequence[float], target: float, excluded: set[int]
-) -> int | None:
-    """Pick the rule on the Pareto front whose divergence is nearest to `target`, as a ratio."""
-
-    def distance(index: int) -> float:
-        return abs(math.log(divergences[index] / target))
-
-    front = pareto_front(list(zip(sizes, divergences, strict=True)))
-    remaining = [index for index in front if index not in excluded]
-    return min(remaining, key=distance, default=None)
-
-
-def _corrected(estimates: Sequence[float], probes: dict[int, float]) -> list[float]:
-    """Return the probes, and the other estimates times the median ratio of probe to estimate.
-
-    A probe of zero means that the main output does not depend on the unit. The score still may,
-    so the estimates stand.
-    """
-    ratios = [value / estimates[index] for index, value in probes.items() if value]
-    ratio = statistics.median(ratios) if ratios else 1.0
-    return [probes.get(index) or estimate * ratio for index, estimate in enumerate(estimates)]
+    return _Measurements(
+        rules,
+        sizes,
+        estimates,
+        float_bytes=sum(weight.parameter.nbytes for weight in weights),
+        target=prober.weight_share(unit) * _USUAL_DIVERGENCE,
+    )

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import runner
 from runner.compression.format.file import describe
 from runner.data.batches import Batches
-from runner.search import probes, record, sensitivity
+from runner.search import probes, record, saved_tensors, sensitivity
 from runner.search.cache import MeasurementCache
 from runner.search.divergence import BROKEN, FloatReference
 from runner.search.units import RecipeBuilder, find_units, uncovered_units
@@ -133,6 +133,47 @@ def test_model_runs_grow_linearly_with_depth_and_are_not_repeated(tmp_path):
         0 < more <= 2 * len(RULES) * 6 for more in (counts[1] - counts[0], counts[2] - counts[1])
     )
     assert counts[3] == 0
+
+
+def test_a_deep_model_shares_probes_and_their_sum_is_true(tmp_path, monkeypatch):
+    class Residual(nn.Linear):
+        def forward(self, x):
+            return x + 0.3 * super().forward(x)
+
+    def make():
+        return nn.Sequential(*(Residual(16, 16) for _ in range(12)))
+
+    monkeypatch.setattr(probes, "_MAX_PROBES_IN_ALL", 4)
+    monkeypatch.setattr(sensitivity, "_MAX_POOLS", 3)
+    runs, probe = [], probes.SensitivityProber.probe
+    monkeypatch.setattr(
+        probes.SensitivityProber, "probe", lambda *args: runs.append(1) or probe(*args)
+    )
+    torch.manual_seed(1)
+    model, batches = seeded(make), list(torch.randn(12, 32, 16))
+    table = sensitivity.measure(
+        model, find_units(model), RULES[:3], probe_data(batches), MeasurementCache(tmp_path)
+    )
+    assert len(runs) == 3
+
+    rule = RULES[0].as_dict()
+    predicted = sum(o.divergence for options in table for o in options if o.rule == rule)
+    packed = runner.compress(seeded(make), runner.OptimizationConfig(RULES[0]), batches[:4])
+    assert predicted == pytest.approx(divergence(model, packed, batches[4:]), rel=0.4)
+
+
+def test_a_backward_pass_from_disk_gives_the_same_gradients(tmp_path, monkeypatch):
+    monkeypatch.setattr(saved_tensors, "_MEMORY_BYTES", 0)
+    model, ids = seeded(Mixed), torch.randint(40, (4, 10))
+    used = [value for name, value in model.named_parameters() if "spare" not in name]
+    expected = torch.autograd.grad(model(ids).square().sum(), used)
+
+    with saved_tensors.saving_to_disk(tmp_path):
+        outputs = model(ids)
+        loss = outputs.square().sum()
+    outputs.data.zero_()  # Only a copy on disk still has them.
+    torch.testing.assert_close(torch.autograd.grad(loss, used), expected)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("classes", [1, 10, 3000])

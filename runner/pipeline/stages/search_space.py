@@ -110,6 +110,7 @@ class SpaceMeasurer:
             calibration=calibration,
             inputs=partial(samples.inputs, device=device),
             outputs=workload.task.objective.form,
+            scratch=cache.folder,
         )
         prepared = partial(_prepared, example=samples.example(2), device=device)
         self._model = prepared(model)
