@@ -149,8 +149,8 @@ INLINE void dot_tile(const Rows *in, i64 row, i64 first, Floats *totals, int row
     const uint32_t *x[2] = {(const uint32_t *)in->x + row * pitch};
     x[1] = x[0] + half * pitch;
     const uint32_t *x_sums = in->sums + row;
-    const uint32_t *words = c->words + panel_offset(first, in->words);
-    i64 at = panel_offset(first, in->groups);
+    const uint32_t *tile = c->words + panel_offset(first, in->words), *words = tile;
+    i64 group = 0, at = panel_offset(first, in->groups);
     i64 word_offsets[VECTORS], scale_offsets[VECTORS];
     EACH(v, vectors) {
         /* A panel past the end repeats the first, and is dropped. */
@@ -178,6 +178,7 @@ INLINE void dot_tile(const Rows *in, i64 row, i64 first, Floats *totals, int row
         const uint32_t *end = words + count * PANEL;
         OPAQUE(end); /* if gcc knows that the loop runs, it keeps each sum in two registers */
         while (words != end) {
+            if (rows <= 2) prefetch_next_tile(tile, 0, in->words, (size_t)(words - tile) / PANEL, 4);
             EACH(v, vectors) {
                 if (v * LANES % PANEL == 0) __builtin_prefetch(words + word_offsets[v] + AHEAD * PANEL);
             }
@@ -217,7 +218,11 @@ INLINE void dot_tile(const Rows *in, i64 row, i64 first, Floats *totals, int row
             if (rows > 1) RELOAD();
         }
         x_sums += in->capacity;
-        if (!--spans_left) at += PANEL, spans_left = in->spans_per_group;
+        if (!--spans_left) {
+            if (rows <= 2) prefetch_next_scales(c, first, in->groups, group++);
+            at += PANEL;
+            spans_left = in->spans_per_group;
+        }
     }
 }
 

@@ -5,6 +5,9 @@
 #define BYTES(v) ((__m256i)(v))
 enum { NIBBLES = 0x0f0f0f0f };
 
+/* These functions read one panel after the other, so all codes in order. */
+INLINE void prefetch_codes(const uint32_t *words) { __builtin_prefetch(words + 4 * AHEAD * PANEL); }
+
 /* 32 columns of x as `unit` times integers of 23 bits, each in three signed bytes. */
 typedef struct {
     /* [word of codes][even or odd columns][digit], four columns each. Typed as floats, whose
@@ -48,7 +51,7 @@ static int to_fixed(const float *x, Fixed *fixed) {
 INLINE void fixed_sums(const uint32_t *words, const Fixed *x, Words *totals) {
     __m256i sums[2][3] = {0};
     EACH(k, 4) {
-        __builtin_prefetch(words + (k + AHEAD) * PANEL);
+        prefetch_codes(words + k * PANEL);
         EACH(odd, 2) {
             __m256i codes[2];
             EACH(v, 2) codes[v] = BYTES(load_words(words + k * PANEL + v * 8) >> 4 * odd & NIBBLES);
@@ -111,20 +114,27 @@ INLINE int split_table(const float *table, __m256i *planes) {
     return 1;
 }
 
-/* Two byte shuffles look 32 levels up. A vector of them is then four columns of two outputs. */
-INLINE void palette_panel(const uint32_t *words, i64 steps, const __m256i *planes, const float *x,
-                          float *totals) {
+/* Two byte shuffles look 32 levels up, as float16. */
+typedef uint16_t Levels[2][2][32] __attribute__((aligned(32))); /* [odd][vector] of one step */
+
+INLINE void look_up_step(const uint32_t *words, const __m256i *planes, Levels levels) {
+    prefetch_codes(words);
+    EACH(odd, 2) EACH(v, 2) {
+        __m256i codes = BYTES(load_words(words + v * 8) >> 4 * odd & NIBBLES);
+        __m256i low = _mm256_shuffle_epi8(planes[0], codes);
+        __m256i high = _mm256_shuffle_epi8(planes[1], codes);
+        _mm256_store_si256((void *)levels[odd][v], _mm256_unpacklo_epi8(low, high));
+        _mm256_store_si256((void *)(levels[odd][v] + 16), _mm256_unpackhi_epi8(low, high));
+    }
+}
+
+/* The sums of a panel over `steps` words. A vector of levels is four columns of two outputs. */
+INLINE void palette_sums(const uint32_t *words, i64 steps, const __m256i *planes, const float *x,
+                         Floats *totals) {
     Floats sums[2][4] = {0};
     for (i64 k = 0; k < steps; k++) {
-        __builtin_prefetch(words + (k + AHEAD) * PANEL);
-        uint16_t levels[2][2][32] __attribute__((aligned(32)));
-        EACH(odd, 2) EACH(v, 2) {
-            __m256i codes = BYTES(load_words(words + k * PANEL + v * 8) >> 4 * odd & NIBBLES);
-            __m256i low = _mm256_shuffle_epi8(planes[0], codes);
-            __m256i high = _mm256_shuffle_epi8(planes[1], codes);
-            _mm256_store_si256((void *)levels[odd][v], _mm256_unpacklo_epi8(low, high));
-            _mm256_store_si256((void *)(levels[odd][v] + 16), _mm256_unpackhi_epi8(low, high));
-        }
+        Levels levels;
+        look_up_step(words + k * PANEL, planes, levels);
         __asm__("" : "+m"(levels)); /* converting from memory saves two shuffles a vector */
         EACH(odd, 2) {
             Floats four = _mm256_broadcast_ps((const void *)(x + 8 * k + 4 * odd));
@@ -134,18 +144,19 @@ INLINE void palette_panel(const uint32_t *words, i64 steps, const __m256i *plane
     EACH(v, 2) {
         Floats mixed = _mm256_hadd_ps(_mm256_hadd_ps(sums[v][0], sums[v][2]),
                                       _mm256_hadd_ps(sums[v][1], sums[v][3]));
-        store(totals + 8 * v,
-              _mm256_permutevar8x32_ps(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+        totals[v] = _mm256_permutevar8x32_ps(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     }
 }
 
 static int palette_row(const LinearJob *job, const float *x, float *y, i64 first, i64 last) {
     const Codes *c = &job->codes;
     __m256i planes[2] = {0};
-    if (c->group_size < c->columns) return 0;
-    for (i64 n = 0; n < c->outputs; n += PANEL) /* all: each thread must take the same path */
+    int has_one_table = c->table_rows >= c->outputs;
+    /* All tables are checked, because each thread must take the same path. */
+    for (i64 n = 0; n < (has_one_table ? 1 : c->outputs); n += PANEL)
         if (!split_table(c->table + n, planes)) return 0;
-    i64 steps = ceil_div(c->columns, 8);
+    i64 steps = ceil_div(c->columns, 8), group_steps = ceil_div(c->group_size, 8);
+    i64 groups = ceil_div(c->columns, c->group_size);
     float *dealt = calloc(8 * steps, sizeof(float)); /* each word's even columns, then its odd */
     if (!dealt) return 0;
     for (i64 k = 0; k < c->columns; k += 8) {
@@ -153,12 +164,16 @@ static int palette_row(const LinearJob *job, const float *x, float *y, i64 first
         store(dealt + k, _mm256_permutevar8x32_ps(load_some(x + k, c->columns - k), order));
     }
     for (i64 n = first; n < last; n += PANEL) {
-        float totals[PANEL];
-        split_table(c->table + n, planes);
-        palette_panel(c->words + panel_offset(n, steps), steps, planes, dealt, totals);
-        for (i64 m = n; m < least(n + PANEL, c->outputs); m += LANES) {
-            Floats sums = load(totals + m - n) * scale_at(c, m) + load(job->bias + m);
-            store_some(y + m, sums, c->outputs - m);
+        const uint32_t *words = c->words + panel_offset(n, steps);
+        Floats totals[2] = {load(job->bias + n), load(job->bias + n + 8)};
+        if (!has_one_table) split_table(c->table + n, planes);
+        for (i64 k = 0, at = panel_offset(n, groups); k < steps; k += group_steps, at += PANEL) {
+            Floats sums[2];
+            palette_sums(words + k * PANEL, least(group_steps, steps - k), planes, dealt + 8 * k, sums);
+            EACH(v, 2) totals[v] += sums[v] * scale_at(c, at + v * 8);
+        }
+        EACH(v, 2) {
+            if (n + v * 8 < c->outputs) store_some(y + n + v * 8, totals[v], c->outputs - n - v * 8);
         }
     }
     free(dealt);

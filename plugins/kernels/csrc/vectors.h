@@ -206,3 +206,21 @@ INLINE Floats scale_at(const Codes *c, i64 at) {
 }
 
 enum { AHEAD = 16 }; /* steps of codes to prefetch */
+
+/* One row reads each code once, so memory sets the pace, and it is fastest when read in order.
+ * While a tile reads one step of each of its panels, this asks for as much of the next tile. */
+INLINE void prefetch_next_tile(const void *array, i64 first, i64 steps, i64 step, i64 item_bytes) {
+    enum { PANELS = TILE / PANEL, INTO_L2 = 2 };
+    const char *next = (const char *)array + ((first + TILE) * steps + step * TILE) * item_bytes;
+    EACH(i, PANELS) {
+        if (i * PANEL * item_bytes % 64 == 0)
+            __builtin_prefetch(next + i * PANEL * item_bytes, 0, INTO_L2);
+    }
+}
+
+INLINE void prefetch_next_scales(const Codes *c, i64 first, i64 groups, i64 group) {
+    if (c->half)
+        prefetch_next_tile(c->scale, first, groups, group, sizeof(uint16_t));
+    else
+        prefetch_next_tile(c->scale, first, groups, group, sizeof(float));
+}

@@ -67,10 +67,13 @@ INLINE void row_tile(const LinearJob *job, const float *x, const float *x_sums, 
         totals[v] = load(job->bias + d[v].output);
     }
     i64 steps = ceil_div(c.columns, per_word), group_steps = ceil_div(c.group_size, per_word);
+    i64 groups = ceil_div(c.columns, c.group_size);
     for (i64 group = 0, k = 0; k < steps; group++) {
         Floats sums[VECTORS] = {0};
+        prefetch_next_scales(&c, first, groups, group);
         for (i64 end = least(k + group_steps, steps); k < end; k++) {
             Words words[VECTORS];
+            prefetch_next_tile(c.words, first, steps, k, sizeof(uint32_t));
             EACH(v, VECTORS) {
                 words[v] = load_words(d[v].words + k * PANEL);
                 if (v * LANES % PANEL == 0) __builtin_prefetch(d[v].words + (k + AHEAD) * PANEL);

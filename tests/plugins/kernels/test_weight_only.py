@@ -84,6 +84,16 @@ class TestEveryBackend:
         layer, kernel = palettized(nn.Linear(columns, outputs), bits, table_rows, sparsity, seed)
         assert_linear(converted(layer, kernel), layer, inputs((*batch, columns), values))
 
+    @pytest.mark.parametrize(("rows", "columns", "group"), [(1, 96, 32), (2, 100, 24), (1, 70, 5)])
+    def test_a_table_with_scales_in_groups(self, rows, columns, group):
+        torch.manual_seed(0)
+        table = torch.randint(-128, 128, (1, 16), dtype=torch.int8)
+        scale = torch.rand(70, math.ceil(columns / group))
+        layer = with_weight(
+            nn.Linear(columns, 70), bits=4, table=table, scale=scale, group_size=group
+        )
+        assert_linear(converted(layer, "weight_only"), layer, torch.randn(rows, columns))
+
     @pytest.mark.parametrize(("code", "zero"), [(15, 0), (0, 15)])
     @pytest.mark.parametrize("value", [3.0, -3.0, 0.0, math.inf, math.nan])
     def test_the_largest_sums_of_one_row(self, code, zero, value):
