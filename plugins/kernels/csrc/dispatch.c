@@ -39,11 +39,7 @@ static Tables tables(const char *isa) {
     int avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                  __builtin_cpu_supports("avx512vl");
     int vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-#ifdef EMULATE_VPOPCNTDQ
-    int vpopcntdq = avx512;
-#else
     int vpopcntdq = avx512 && __builtin_cpu_supports("avx512vpopcntdq");
-#endif
     if (avx2 && !strcmp(isa, "avx2")) return (Tables){{avx2_operations}};
     if (avx512 && !strcmp(isa, "avx512")) return (Tables){{avx512_operations}};
     if (vnni && !strcmp(isa, "avx512_vnni"))

@@ -18,11 +18,7 @@ INLINE Words count_total(Words v) { return sum_bytes(v); }
 #else
 enum { SPAN = 1 << 30 };
 INLINE Words count_total(Words v) { return v; }
-#ifdef EMULATE_VPOPCNTDQ /* for tests on CPUs without the instruction */
-INLINE Words count_some(Words v) { return sum_bytes(count_bytes(v)); }
-#else
 INLINE Words count_some(Words v) { return (Words)_mm512_popcnt_epi32((__m512i)v); }
-#endif
 #endif
 
 INLINE void count_block(const uint32_t *x, const uint32_t *const *weights, i64 steps, int vectors,

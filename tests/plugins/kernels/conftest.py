@@ -14,14 +14,6 @@ import torch
 from runner_plugins.kernels import native
 
 SOURCES = Path(native.__file__).parent / "csrc"
-BUILDS = {
-    # Also swaps the one VPOPCNTDQ instruction for an emulation, so that its path runs on AVX-512BW.
-    "sanitized": (
-        ["gcc", "-O0", "-fsanitize=address", "-fopenmp"],
-        [],
-    ),
-    "arm": (["aarch64-linux-gnu-gcc", "-O2", "-static"], ["qemu-aarch64"]),
-}
 AVX2_FLAGS = ["avx2", "fma3"]
 AVX512_FLAGS = [*AVX2_FLAGS, "avx512_bw", "avx512_dq", "avx512_vl"]
 X86_FLAGS = {
@@ -42,6 +34,17 @@ def cpu_isas():
 
 
 CPU_ISAS = cpu_isas()
+SANITIZED = ["gcc", "-O0", "-fsanitize=address", "-fopenmp"]
+SANITIZED_ISAS = CPU_ISAS
+if "avx2" in CPU_ISAS and not X86_FLAGS.keys() <= set(CPU_ISAS):
+    # This CPU lacks a part of AVX-512, so all of it is emulated.
+    EMULATED = Path(__file__).with_name("emulated")
+    SANITIZED += [f"-I{EMULATED}", "-D__builtin_cpu_supports(feature)=1", "-Wno-psabi"]
+    SANITIZED_ISAS = [*X86_FLAGS, "portable"]
+BUILDS = {
+    "sanitized": (SANITIZED, []),
+    "arm": (["aarch64-linux-gnu-gcc", "-O2", "-static"], ["qemu-aarch64"]),
+}
 
 
 def backends(*left_out):
@@ -64,9 +67,7 @@ class Driver:
                 pytest.skip(f"needs {tool}")
         files = [Path(__file__).with_name("driver.c"), *SOURCES.glob("*.c")]
         program = folder / build
-        subprocess.run(
-            [*compiler, "-DEMULATE_VPOPCNTDQ", f"-I{SOURCES}", *files, "-o", program], check=True
-        )
+        subprocess.run([*compiler, f"-I{SOURCES}", *files, "-o", program], check=True)
         self.process = subprocess.Popen(
             [*launcher, program],
             stdin=subprocess.PIPE,
@@ -129,9 +130,8 @@ def int8_backend(request, drivers, built):
 
 def running_on(request, drivers):
     build, _, isa = request.param.rpartition("-")
-    needs = isa.removesuffix("_vpopcntdq") if build else isa
-    if build != "arm" and needs not in CPU_ISAS:
-        pytest.skip(f"this CPU has no {needs}")
+    if build != "arm" and isa not in (SANITIZED_ISAS if build else CPU_ISAS):
+        pytest.skip(f"this CPU has no {isa}")
     with pytest.MonkeyPatch.context() as patch:
         if build:
             driver = drivers(build)
