@@ -24,7 +24,7 @@ from runner.plugin_api import (
     straight_through,
 )
 
-from . import compensation
+from . import compensation, feedback, rate, steps
 from .fixed_grids import FixedGrid, GridName, fixed_grid
 from .observers import MOMENTUM, DynamicInput, RangeRule, StaticInput
 
@@ -55,7 +55,7 @@ class Milestones:
 class Quantize(Codec):
     """Store weights as `scale * (code - zero_point)`, with a scale per tensor, channel or group.
 
-    That grid spans the weights' range. With another `grid`, see `fixed_grids`.
+    That grid spans the weights' range. For a `step`, see `steps`; for a `grid`, `fixed_grids`.
     """
 
     bits: Annotated[int, Range(2, 8)] = 8
@@ -63,20 +63,24 @@ class Quantize(Codec):
     group_size: Positive | None = None
     symmetric: bool = True
     range: RangeRule = "minmax"
-    algorithm: Literal["round", "gptq"] = "round"
+    algorithm: Literal["round", "gptq", "rate"] = "round"
     learn_scale: bool = False
     activation_bits: Literal[8] | None = None
     dynamic: bool | Literal["token"] = False
     activation_range: RangeRule = "minmax"
     milestones: Milestones = Milestones()
     grid: GridName | None = None
+    step: Annotated[float, Range(above=0)] | None = None
+    bit_price: Annotated[float, Range(0)] = 0.1
+    penalty: Annotated[float, Range(0)] = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
         return attrs.asdict(self, recurse=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Models pickled by the first release come without a grid.
-        for name, value in ({"grid": None} | state).items():
+        # Models pickled by the first release come without the later keys.
+        defaults = {field.name: field.default for field in attrs.fields(Quantize)}
+        for name, value in (defaults | state).items():
             object.__setattr__(self, name, value)
 
     def __attrs_post_init__(self) -> None:
@@ -88,6 +92,14 @@ class Quantize(Codec):
                 f"grid: {self.grid} searches its own scales, for each channel or group. Leave out "
                 "symmetric, per_channel, range and learn_scale."
             )
+        if self.step is None and (self.algorithm == "rate" or self.penalty):
+            raise UserError("algorithm: rate and penalty need a step. Add one, such as step: 0.5.")
+        is_ranged = not self.symmetric or self.range != "minmax"
+        if self.step and (is_ranged or self.group_size or self.grid):
+            raise UserError(
+                f"step: {self.step} sets the scales itself. Leave out symmetric, range, group_size "
+                "and grid."
+            )
         if self.group_size and not self.per_channel:
             raise UserError("group_size splits a channel, so it needs per_channel: true.")
         if self.dynamic and not self.activation_bits:
@@ -98,7 +110,7 @@ class Quantize(Codec):
 
     def needs(self) -> set[Need]:
         needs: set[Need] = set()
-        if self.algorithm == "gptq":
+        if self.algorithm != "round":
             needs.add("hessian")
         if self.activation_bits and not self.dynamic:
             needs.add("inputs")
@@ -107,9 +119,10 @@ class Quantize(Codec):
     def objection(self, layer: Layer) -> str | None:
         if self.dynamic == "token" and "convolution" in layer.kind:
             return "dynamic: token is for linear layers, since a convolution has no tokens"
-        if self.algorithm == "gptq":
-            return compensation.unsupported_reason(layer, "gptq")
-        return None
+        # An embedding gets a Hessian from an output layer that is tied to it.
+        if self.algorithm == "round" or (self.algorithm == "rate" and layer.kind == "embedding"):
+            return None
+        return compensation.unsupported_reason(layer, self.algorithm)
 
     def substitute(self, layer: Layer) -> Self:
         if self.dynamic == "token" and "convolution" in layer.kind:
@@ -161,20 +174,35 @@ class Quantize(Codec):
         return state
 
     def fit(self, matrix: Tensor, state: State, evidence: CalibrationStats) -> Tensor:
-        hessian = evidence.hessian if self.algorithm == "gptq" else None
+        hessian = evidence.hessian if self.algorithm != "round" else None
         if self._fixed and hessian is not None:
             group_size = self._group_size(state.layer)
             matrix, scale = self._fixed.gptq(matrix, group_size, hessian, state.mask, evidence.memo)
             state["scale"].copy_(scale)
             return matrix
-        self._update_ranges(matrix, state, momentum=1.0)
-        if hessian is not None:
-            grid = self._empty_weight(matrix, state)
+        if self.step:
+            self._set_steps(matrix, state, hessian)
+        else:
+            self._update_ranges(matrix, state, momentum=1.0)
+        if hessian is None:
+            return matrix
+        grid = self._empty_weight(matrix, state)
+        if self.algorithm == "gptq":
             return compensation.gptq(matrix, grid, hessian, state.mask, evidence.memo)
-        return matrix
+        assert self.step is not None and grid.scale is not None
+        levels = rate.round_levels(
+            (matrix / grid.scale).contiguous(),
+            hessian,
+            step=self.step,
+            bit_price=self.bit_price,
+            max_level=self._max_code // 2,
+            mask=state.mask,
+            memo=evidence.memo,
+        )
+        return levels.mul_(grid.scale)
 
     def update(self, matrix: Tensor, state: State) -> None:
-        if self.learn_scale or not self.observing(state.progress):
+        if self.learn_scale or self.step or not self.observing(state.progress):
             return
         if self.range == "mse" or self.grid:
             period = int(state.progress / _SEARCH_EVERY)
@@ -185,7 +213,8 @@ class Quantize(Codec):
         self._update_ranges(matrix, state, momentum)
 
     def encode(self, matrix: Tensor, state: State) -> PackedWeight:
-        return self._empty_weight(matrix, state).nearest(matrix)
+        packed = self._empty_weight(matrix, state).nearest(matrix)
+        return steps.narrowed(packed) if self.step else packed
 
     def _empty_weight(self, matrix: Tensor, state: State) -> PackedWeight:
         """Return the weight's present grid, as a packed weight without codes."""
@@ -214,6 +243,8 @@ class Quantize(Codec):
         scale = per_column(scale, self.group_size, columns)
         zero_point = per_column(zero_point, self.group_size, columns)
         unrounded = matrix / scale
+        if self.penalty:
+            unrounded = steps.penalized(unrounded, self.penalty)
         levels = unrounded.detach().round().clamp(-zero_point, self._max_code - zero_point)
         # A margin, so that the largest weight, which sits on the edge of the range, still trains.
         in_range = (unrounded.detach() - levels).abs() < 1
@@ -266,6 +297,16 @@ class Quantize(Codec):
             stored = round_to_fp16(scale * gain.detach())
             scale = straight_through(learned, stored)
         return scale, zero_point
+
+    def _set_steps(self, matrix: Tensor, state: State, hessian: Tensor | None) -> None:
+        """Give `state` the ranges whose grid has this codec's step."""
+        assert self.step is not None
+        relevance = None if hessian is None else feedback.input_relevance(hessian).mean(dim=0)
+        max_level = self._max_code // 2
+        sizes = steps.step_sizes(matrix, self.step, max_level, relevance)
+        if not self.per_channel:
+            sizes = sizes.amax(dim=0, keepdim=True)
+        state["high"].copy_(sizes * max_level)
 
     def _update_ranges(self, matrix: Tensor, state: State, momentum: float) -> None:
         """Move the ranges in `state` toward those of `matrix`; all the way at a momentum of 1."""

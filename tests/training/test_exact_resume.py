@@ -73,6 +73,14 @@ SETUPS = {
         ),
         ("epoch 1", "validation 2", "batch 5"),
     ),
+    "fine-tuning with a penalty on bits": (
+        (
+            "optimization=none",
+            "optimization.global_config.quantize={algorithm:rate,step:0.5,penalty:0.1}",
+            *("optimization.finetune.epochs=2", "trainer.max_epochs=1"),
+        ),
+        ("epoch 1", "validation 2", "batch 5"),
+    ),
 }
 
 
@@ -95,7 +103,7 @@ def test_kills_change_nothing(project, setup):
     if setup == "pretraining":
         assert "pretrain epoch 2" in whole.output
         assert (whole.directory / "checkpoints/model.pretrain.002.ckpt").exists()
-    if setup == "fine-tuning":
+    if setup.startswith("fine-tuning"):
         assert resumed.result["stages"] == {"train": "reused", "optimize": "resumed"}
 
 

@@ -12,9 +12,16 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from runner.compression.attached.report import ModuleStatus, status_fields, status_of
+from runner.compression.format import bundle
 from runner.compression.format.edits import EditRecords
-from runner.compression.format.storage import WeightRecord
-from runner.compression.format.tensor_files import data_of, tensors_on_demand, write_tensors
+from runner.compression.format.storage import WeightRecord, as_tensor
+from runner.compression.format.streams import DamagedError
+from runner.compression.format.tensor_files import (
+    TYPE_NAMES,
+    data_of,
+    tensors_on_demand,
+    write_tensors,
+)
 from runner.compression.tensor.on_demand import loaded
 from runner.compression.tensor.packed import PackedInput
 from runner.errors import UserError
@@ -22,7 +29,7 @@ from runner.parsing.schema import Positive, structure
 from runner.system.atomic import atomic_path
 
 # The newest version. A file gets the oldest that can hold it: see `format_version`.
-FORMAT = 2
+FORMAT = 3
 KEY = "shrink_runner"
 _VERSION_1_WEIGHTS = ("weight", "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
@@ -62,6 +69,8 @@ class Manifest:
 
 def format_version(manifest: Manifest) -> int:
     """Return the oldest version whose readers can load this file."""
+    if any(record.compact for record in manifest.weights.values()):
+        return 3
     parameter_names = {key.rpartition(".")[2] for key in manifest.weights}
     has_recurrent_weights = not parameter_names.issubset(_VERSION_1_WEIGHTS)
     is_smoothed = any(record.column_scale for record in manifest.weights.values())
@@ -105,9 +114,23 @@ def write(path: Path, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
     except TypeError as error:
         raise UserError(f"metadata: it must be plain JSON data ({error}).") from error
     version = format_version(manifest)
+    if version >= 3:
+        tensors = _bundled(body, tensors)
+        body = {}
     text = _compact_json({"format": version, "checksum": _checksum(body, tensors), **body})
     with atomic_path(path) as partial:
         write_tensors(partial, tensors, {KEY: text})
+
+
+def _bundled(body: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors with the small ones, and the manifest's body, in one bundle."""
+    small = {
+        key: tensor
+        for key, tensor in tensors.items()
+        if tensor.nbytes <= bundle.MAX_TENSOR_BYTES and tensor.dtype in TYPE_NAMES
+    }
+    large = {key: tensor for key, tensor in tensors.items() if key not in small}
+    return {**large, bundle.KEY: as_tensor(bundle.encode(body, small))}
 
 
 def damaged(path: Path, cause: object) -> UserError:
@@ -118,7 +141,7 @@ def damaged(path: Path, cause: object) -> UserError:
 def read(path: Path, *, on_demand: bool = False) -> tuple[Manifest, dict[str, Tensor]]:
     """Read a packed file and check it. Return its manifest, and the tensors as they are stored.
 
-    With `on_demand`, they are checked one by one, and none stays in memory.
+    With `on_demand`, they are checked one by one, and none stays in memory but those of a bundle.
     """
     if not path.is_file():
         raise UserError(f"{path}: there is no such file. Give the path of a packed model.")
@@ -136,6 +159,12 @@ def read(path: Path, *, on_demand: bool = False) -> tuple[Manifest, dict[str, Te
     stored_checksum = body.pop("checksum", None)
     if stored_checksum != _checksum(body, tensors):
         raise damaged(path, "its checksum does not match its content")
+    if bundle.KEY in tensors:
+        try:
+            body, small = bundle.decode(bytes(data_of(tensors.pop(bundle.KEY))))
+        except DamagedError as error:
+            raise damaged(path, error) from error
+        tensors |= small
     try:
         manifest = structure(body, Manifest, "manifest")
     except UserError as error:

@@ -66,12 +66,6 @@ def _density_levels(counts: NDArray[np.int64]) -> Symbols:
     return np.searchsorted(steps, counts).astype(np.uint8)
 
 
-def _row_blocks(rows: int, columns: int) -> list[slice]:
-    """Split the rows into blocks of about `streams.CHUNK` weights."""
-    step = max(1, streams.CHUNK // columns)
-    return [slice(start, start + step) for start in range(0, rows, step)]
-
-
 def _coder_tables(table: Symbols) -> Tables:
     """Return a coder's table for each byte of the chance table: symbol 0 is pruned, 1 is kept."""
     roots = table.astype(np.float64) / 255
@@ -105,7 +99,7 @@ def _encode_by_density(mask: Mask) -> bytes:
     table = _chance_table(mask, row_levels, column_levels)
 
     encoder = ans.Encoder(_coder_tables(table))
-    for block in reversed(_row_blocks(*mask.shape)):
+    for block in reversed(streams.row_blocks(*mask.shape)):
         symbols = mask[block].ravel().astype(np.uint8)
         encoder.push(symbols, _contexts(row_levels[block], column_levels))
     return frame(
@@ -127,7 +121,7 @@ def _decode_by_density(data: bytes, rows: int, columns: int) -> Mask:
 
     decoder = ans.Decoder(_coder_tables(table), words)
     mask = np.empty((rows, columns), np.bool_)
-    for block in _row_blocks(rows, columns):
+    for block in streams.row_blocks(rows, columns):
         contexts = _contexts(row_levels[block], column_levels)
         mask[block] = decoder.pop(len(contexts), contexts).reshape(-1, columns)
     decoder.finish()

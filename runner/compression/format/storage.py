@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.compression.format import masks, streams
+from runner.compression.format import contexts, masks, streams
 from runner.compression.format.streams import DamagedError, frame, unframe
 from runner.compression.tensor.packed import PackedWeight, codes_or_values, row_count
 from runner.parsing.schema import Count, Positive, Range
@@ -35,6 +35,7 @@ class WeightRecord:
     zero_point: tuple[Positive, ...] | None = None
     group_size: Positive | None = None
     column_scale: bool = False
+    compact: bool = False
 
 
 def encode_weight(packed: PackedWeight) -> tuple[WeightRecord, bytes]:
@@ -54,7 +55,10 @@ def encode_weight(packed: PackedWeight) -> tuple[WeightRecord, bytes]:
     if packed.codes is None:
         parts.append(_encode_numbers(entries))
     else:
-        parts.append(streams.encode(entries.numpy().ravel(), packed.bits))
+        forms = [streams.encode(entries.numpy().ravel(), packed.bits)]
+        if packed.compact and packed.mask is None and entries.all():
+            forms.append(contexts.encode(entries.numpy(), packed.bits))
+        parts.append(min(forms, key=len))
     if packed.table is not None:
         parts.append(_encode_numbers(packed.table))
     if packed.scale is not None:
@@ -75,6 +79,7 @@ def encode_weight(packed: PackedWeight) -> tuple[WeightRecord, bytes]:
         zero_point=_shape_of(packed.zero_point),
         group_size=packed.group_size,
         column_scale=packed.column_scale is not None,
+        compact=packed.compact,
     )
     return record, frame(*parts)
 
@@ -133,8 +138,12 @@ def _decode_parts(
         values = _decode_numbers(next(parts), count).float()
         fields["values"] = _fill_matrix(values, mask, rows, columns)
     else:
-        codes = torch.from_numpy(streams.decode(next(parts), record.bits, count))
-        fields["codes"] = _fill_matrix(codes, mask, rows, columns)
+        data = next(parts)
+        if mask is None and data.startswith(contexts.FORM):
+            codes = contexts.decode(data, record.bits, rows, columns)
+        else:
+            codes = streams.decode(data, record.bits, count)
+        fields["codes"] = _fill_matrix(torch.from_numpy(codes), mask, rows, columns)
     for name, shape in (("table", record.table), ("scale", record.scale)):
         if shape:
             fields[name] = _decode_numbers(next(parts), math.prod(shape)).reshape(shape)
@@ -150,6 +159,7 @@ def _decode_parts(
         table_rows=record.table_rows,
         group_size=record.group_size,
         mask=mask,
+        compact=record.compact,
         **fields,
     )
 

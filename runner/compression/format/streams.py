@@ -6,6 +6,7 @@ Readers are told how many symbols to expect, so no stream can expand beyond what
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runner.compression.format import ans
 from runner.compression.format.ans import DamagedError as DamagedError
@@ -20,7 +21,7 @@ _SHORT_STREAM = 16
 # A multiple of 8. Working in chunks bounds the memory that wider copies take.
 CHUNK = 2**20
 # What each byte of a stored histogram stands for: exact in float64, so every machine agrees.
-_FREQUENCIES = np.array([0] + [(8 + byte % 8) << (byte // 8) for byte in range(255)], np.float64)
+FREQUENCIES = np.array([0] + [(8 + byte % 8) << (byte // 8) for byte in range(255)], np.float64)
 
 
 def frame(*parts: bytes) -> bytes:
@@ -57,6 +58,12 @@ def _chunks(symbols: Symbols) -> list[Symbols]:
     return [symbols[start : start + CHUNK] for start in range(0, len(symbols), CHUNK)]
 
 
+def row_blocks(rows: int, columns: int) -> list[slice]:
+    """Split the rows of a matrix into blocks of about `CHUNK` entries."""
+    step = max(1, CHUNK // columns)
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
 def pack_bits(symbols: Symbols, bits: int) -> bytes:
     """Write `bits` bits a symbol, least significant first, with no padding until the end."""
     if bits == 8:
@@ -83,9 +90,17 @@ def unpack_bits(data: bytes, bits: int, count: int) -> Symbols:
     return symbols
 
 
-def _tables(histogram: Symbols) -> Tables:
+def histogram(counts: NDArray[np.int64]) -> Symbols:
+    """Return the byte whose entry of `FREQUENCIES` is nearest to each count's proportion."""
+    scaled = counts * (FREQUENCIES[-1] / counts.max(initial=1))
+    distances = np.abs(scaled[:, None] - FREQUENCIES)
+    nearest: Symbols = distances.argmin(axis=1).astype(np.uint8)
+    return nearest
+
+
+def _tables(frequency_bytes: Symbols) -> Tables:
     """Return the coder's one table. The format ends it with a spare symbol that is never valid."""
-    weights = np.append(_FREQUENCIES[histogram], 0.0)
+    weights = np.append(FREQUENCIES[frequency_bytes], 0.0)
     with_spare = ans.make_tables(weights[None])
     return with_spare[:, :-1].copy()
 
@@ -107,16 +122,12 @@ def _entropy_code(symbols: Symbols, bits: int) -> bytes:
     used = np.flatnonzero(counts)
     first = int(used[0])
     last = int(used[-1])
-    counts = counts[first : last + 1]
+    frequency_bytes = histogram(counts[first : last + 1])
 
-    scaled = counts * (_FREQUENCIES[-1] / counts.max())
-    distances = np.abs(scaled[:, None] - _FREQUENCIES)
-    histogram: Symbols = distances.argmin(axis=1).astype(np.uint8)
-
-    encoder = ans.Encoder(_tables(histogram))
+    encoder = ans.Encoder(_tables(frequency_bytes))
     for chunk in reversed(chunks):
         encoder.push(chunk - first)
-    return bytes([first, last]) + histogram.tobytes() + encoder.to_bytes()
+    return bytes([first, last]) + frequency_bytes.tobytes() + encoder.to_bytes()
 
 
 def decode(data: bytes, bits: int, count: int) -> Symbols:
@@ -127,11 +138,11 @@ def decode(data: bytes, bits: int, count: int) -> Symbols:
         raise DamagedError("a stream has a wrong header")
     first, last = data[1:3]
     words_start = 3 + max(last - first + 1, 0)
-    histogram = np.frombuffer(data[3:words_start], np.uint8)
-    if len(data) < words_start or last >> bits or not histogram.any():
+    frequency_bytes = np.frombuffer(data[3:words_start], np.uint8)
+    if len(data) < words_start or last >> bits or not frequency_bytes.any():
         raise DamagedError("a stream has a wrong header")
 
-    decoder = ans.Decoder(_tables(histogram), data[words_start:])
+    decoder = ans.Decoder(_tables(frequency_bytes), data[words_start:])
     symbols = np.empty(count, np.uint8)
     for chunk in _chunks(symbols):
         chunk[:] = decoder.pop(len(chunk)) + first

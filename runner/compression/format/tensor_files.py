@@ -13,7 +13,7 @@ from runner.compression.tensor.on_demand import OnDemand, Spool, loaded, raw_byt
 from runner.errors import UserError
 
 # The format's name of each type, in the order in which the library stores them.
-_TYPE_NAMES = {
+TYPE_NAMES = {
     torch.uint64: "U64",
     torch.int64: "I64",
     torch.float64: "F64",
@@ -31,7 +31,7 @@ _TYPE_NAMES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-_TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
+TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 
 def header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> bytes:
@@ -43,7 +43,7 @@ def header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = N
     for key in _stored_order(tensors):
         tensor = tensors[key]
         entries[key] = {
-            "dtype": _TYPE_NAMES[tensor.dtype],
+            "dtype": TYPE_NAMES[tensor.dtype],
             "shape": tensor.shape,
             "data_offsets": [offset, offset + tensor.nbytes],
         }
@@ -68,9 +68,9 @@ def data_of(tensor: Tensor) -> memoryview:
 
 def _stored_order(tensors: Mapping[str, Tensor]) -> list[str]:
     for key, tensor in tensors.items():
-        if tensor.dtype not in _TYPE_NAMES:
+        if tensor.dtype not in TYPE_NAMES:
             raise UserError(f'"{key}" is of type {tensor.dtype}, which a packed file can\'t hold.')
-    types = list(_TYPE_NAMES)
+    types = list(TYPE_NAMES)
     return sorted(tensors, key=lambda key: (types.index(tensors[key].dtype), key))
 
 
@@ -83,8 +83,8 @@ def tensors_on_demand(
     tensors = {}
     for key in file.keys():  # noqa: SIM118
         entry = file.get_slice(key)
-        if entry.get_dtype() not in _TYPES:
+        if entry.get_dtype() not in TYPES:
             raise UserError(f'{path}: "{key}" is of type {entry.get_dtype()}, which is not read.')
         read = partial(file.get_tensor, key)
-        tensors[key] = OnDemand(read, entry.get_shape(), _TYPES[entry.get_dtype()], spool=spool)
+        tensors[key] = OnDemand(read, entry.get_shape(), TYPES[entry.get_dtype()], spool=spool)
     return tensors, file.metadata() or {}

@@ -95,6 +95,7 @@ class PackedWeight:
         mask: bool [rows, columns]; false where the weight is pruned.
         column_scale: float [columns], a further factor of each column, for smoothing. An 8-bit
             input is multiplied by it before it is rounded, so that codes meet codes.
+        compact: a packed file spends more time to store it in fewer bytes, in format version 3.
     """
 
     shape: tuple[int, ...]
@@ -110,12 +111,15 @@ class PackedWeight:
     group_size: int | None = None
     mask: Tensor | None = None
     column_scale: Tensor | None = None
+    compact: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return attrs.asdict(self, recurse=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.column_scale = None  # Models pickled by the first release come without it.
+        # Models pickled by the first release come without these two.
+        self.column_scale = None
+        self.compact = False
         for name, value in state.items():
             setattr(self, name, value)
 

@@ -111,8 +111,8 @@ def test_malformed_parts_under_a_good_checksum_never_crash(path):
 
 
 def test_a_newer_format_says_to_upgrade(path):
-    path.write_bytes(path.read_bytes().replace(b'format\\":1', b'format\\":3'))
-    with pytest.raises(UserError, match=r"format version 3.*Upgrade"):
+    path.write_bytes(path.read_bytes().replace(b'format\\":1', b'format\\":4'))
+    with pytest.raises(UserError, match=r"format version 4.*Upgrade"):
         load(path)
 
 

@@ -27,6 +27,7 @@ VARIANTS = {
         {"bits": 4, "activation_bits": 8, "learn_scale": True, "milestones": MILESTONES},
         {"bits": 2, "per_channel": False, "range": "moving_average"}
         | {"activation_bits": 8, "dynamic": True},
+        {"algorithm": "rate", "step": 0.7, "penalty": 0.05},
     ],
     "palettize": [
         {"bits": 2, "channels_per_table": 4, "channel_scale": True, "int8_table": True}
