@@ -12,6 +12,7 @@ from runner.compression.recipe.widths import slimmer_of
 from runner.errors import UserError, refuse, suggest
 from runner.exporting.contract import Exporter
 from runner.parsing.schema import Positive, Range, structure
+from runner.search.released import are_released
 
 log = logging.getLogger(__name__)
 Goal = Literal["size", "latency"]
@@ -36,6 +37,8 @@ class SearchConfig:
     def wanted_confidence(self) -> float:
         """How sure the search has to be that the drop holds on new data. 0.5 leaves no margin."""
         if self.is_fast:
+            return 0.5
+        if self.confidence is None and are_released(self.candidates.get("size")):
             return 0.5
         return self.confidence or _DEFAULT_CONFIDENCE
 

@@ -11,8 +11,10 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from typing import Any
 
 import attrs
+import numpy as np
 from torch import nn
 
 from runner.compression.methods import Need
@@ -44,8 +46,14 @@ def measure(
     candidates = [rule.as_dict() for rule in rules]
     pools = _pools(units)
     keys = {pool: ["sensitivities", [unit.names for unit in pool], candidates] for pool in pools}
+
+    def stored_for(pool: tuple[Unit, ...]) -> Any:
+        # The first release stored each unit alone. Its runs must arrive at the same recipe.
+        released = [cache.get(["sensitivity", unit.names, candidates]) for unit in pool]
+        return released if all(released) else cache.get(keys[pool])
+
     with cache.locked("sensitivity"):
-        missing = [pool for pool in pools if cache.get(keys[pool]) is None]
+        missing = [pool for pool in pools if stored_for(pool) is None]
         open_units = [unit for pool in missing for unit in pool]
         if len(open_units) < len(units):
             log.info("Reusing the sensitivities of %d module(s)", len(units) - len(open_units))
@@ -57,7 +65,7 @@ def measure(
                 measured = _measure_pool(prober, islice(calibrated, len(pool)), rules, len(pool))
                 cache.put(keys[pool], [list(map(attrs.asdict, own)) for own in measured])
             next(calibrated, None)  # Ends the progress bar.
-        stored = [own for pool in pools for own in cache.get(keys[pool])]
+        stored = [own for pool in pools for own in stored_for(pool)]
     return [[Option(**option) for option in own] for own in stored]
 
 
@@ -73,15 +81,18 @@ class _Measurements:
 
     Attributes:
         target: the divergence near which the allocation is likely to choose.
+        estimated_sizes: of a large weight, they come from a sample of its rows.
+        true_sizes: by a rule's index, the bytes of the whole unit where it was compressed.
         probes: by a rule's index, the divergence from a run with only this unit changed.
         ratio: what the estimates have to be multiplied by.
     """
 
     rules: Rules
-    sizes: list[int]
+    estimated_sizes: list[int]
     estimates: list[float]
     float_bytes: int
     target: float
+    true_sizes: dict[int, int] = attrs.field(factory=dict)
     probes: dict[int, float] = attrs.field(factory=dict)
     ratio: float = 1.0
 
@@ -92,9 +103,34 @@ class _Measurements:
         may, so the estimate stands.
         """
         return [
-            self.probes.get(index) or estimate * self.ratio
+            self.probes.get(index) or estimate * self._ratio_for(index)
             for index, estimate in enumerate(self.estimates)
         ]
+
+    def sizes(self) -> list[int]:
+        """Return the true sizes, and the others as their relatives' true sizes correct them."""
+        sizes = []
+        for index, estimate in enumerate(self.estimated_sizes):
+            known = self._relatives(index, self.true_sizes)
+            points = sorted((self.estimated_sizes[one], self.true_sizes[one]) for one in known)
+            estimated, true = np.array([(0, 0), *points]).T
+            corrected = estimate + round(np.interp(estimate, estimated, true - estimated))
+            sizes.append(self.true_sizes.get(index, corrected))
+        return sizes
+
+    def _ratio_for(self, index: int) -> float:
+        """The ratio drifts as a rule gets coarser, so two or more probed relatives tell it best."""
+        known = [one for one in self._relatives(index, self.probes) if self.probes[one]]
+        if len(known) < 2:
+            return self.ratio
+        points = sorted((self.estimates[one], self.probes[one]) for one in known)
+        estimated, probed = np.log(points).T
+        return math.exp(np.interp(math.log(self.estimates[index]), estimated, probed - estimated))
+
+    def _relatives(self, index: int, others: Iterable[int]) -> list[int]:
+        """Pick the rules that set the same keys as this one, such as all that give a `step`."""
+        keys = _keys_of(self.rules[index])
+        return [other for other in others if _keys_of(self.rules[other]) == keys]
 
     def next_probe(self) -> int | None:
         """Pick the rule on the Pareto front whose divergence is nearest to the target."""
@@ -105,7 +141,7 @@ class _Measurements:
 
         remaining = [
             index
-            for index in pareto_front(list(zip(self.sizes, divergences, strict=True)))
+            for index in pareto_front(list(zip(self.sizes(), divergences, strict=True)))
             if index not in self.probes and not changes_inputs(self.rules[index])
         ]
         return min(remaining, key=distance, default=None)
@@ -115,10 +151,11 @@ class _Measurements:
         self.ratio = statistics.median(ratios) if ratios else 1.0
 
     def options(self) -> list[Option]:
+        sizes = self.sizes()
         options = [
             Option(
                 rule=self.rules[index].as_dict(),
-                bytes=self.sizes[index],
+                bytes=sizes[index],
                 divergence=divergence,
                 probed=bool(self.probes.get(index)),
             )
@@ -126,6 +163,10 @@ class _Measurements:
         ]
         options.append(Option(rule=None, bytes=self.float_bytes, divergence=0.0))
         return sorted(options, key=lambda option: option.bytes)
+
+
+def _keys_of(rule: ModuleOptimizationConfig) -> dict[str, set[str]]:
+    return {name: set(settings) for name, settings in rule.as_dict().items()}
 
 
 def _measure_pool(
@@ -154,7 +195,7 @@ def _measure_pool(
             if index is None:
                 break
             change = prober.change(unit, weights, own.rules[index])
-            own.sizes[index] = change.bytes
+            own.true_sizes[index] = change.bytes
             if count:
                 own.probes[index] = prober.probe([change])
                 own.correct_by_own_probes()
@@ -168,7 +209,7 @@ def _measure_pool(
         for index, rule in enumerate(own.rules):
             if changes_inputs(rule):
                 change = prober.change(unit, weights, rule)
-                own.sizes[index] = change.bytes
+                own.true_sizes[index] = change.bytes
                 own.probes[index] = prober.probe([change])
                 del change
         weights.clear()  # Frees their Hessians.

@@ -25,6 +25,15 @@ def read_json(path):
     return json.loads(path.read_text())
 
 
+def released_preset(outputs):
+    """Return a config folder whose `optimization=auto` is that of the stored search."""
+    [config] = outputs.glob("auto-*/config.yaml")
+    preset = outputs.parent / "released" / "optimization" / "auto.yaml"
+    preset.parent.mkdir(parents=True)
+    preset.write_text(yaml.safe_dump(yaml.safe_load(config.read_text())["optimization"]))
+    return preset.parents[1]
+
+
 def assert_weights_of_the_uninterrupted_run(ended, name):
     """Another CPU adds in another order, which may also round a rare weight to the next code."""
     expected = load_file(SAMPLES / "weights-1" / f"{name}.safetensors")
@@ -79,10 +88,34 @@ def test_a_finished_search_is_found_and_reported(tmp_path):
         assert module["candidates"][module["chosen"]]["label"] in page
 
 
+def test_an_unfinished_search_goes_on_with_its_own_candidates(tmp_path):
+    [stored] = lay_out("auto-1", tmp_path).glob("auto-*")
+    recipe = yaml.safe_load((stored / "optimization/recipe.yaml").read_text())
+    for name in ("result.json", "model.safetensors", "optimization/recipe.yaml"):
+        (stored / name).unlink()
+    ended = run(tmp_path, *commands.AUTO, commands.FIRST_BUDGET)
+    assert ended.directory == stored
+    assert ended.result["stages"] == {"train": "reused", "optimize": "resumed"}
+    assert yaml.safe_load((stored / "optimization/recipe.yaml").read_text()) == recipe
+
+
+def test_only_the_command_of_a_stored_search_gets_its_candidates(tmp_path):
+    outputs = lay_out("auto-1", tmp_path)
+
+    def has_steps(*words):
+        config = runner.compose([*commands.AUTO, f"output_root={outputs}", *words])
+        return "step" in config.optimization.candidates.size[0].quantize
+
+    assert not has_steps(commands.FIRST_BUDGET)
+    assert has_steps(commands.FIRST_BUDGET, "fresh=true")
+    assert has_steps(commands.OTHER_BUDGET)
+
+
 def test_another_budget_reuses_the_stored_sensitivities(tmp_path):
     outputs = lay_out("auto-1", tmp_path)
     [stored] = outputs.glob("auto-*/optimization/search.json")
-    ended = run(tmp_path, *commands.AUTO, commands.OTHER_BUDGET)
+    folder = f"--config-dir={released_preset(outputs)}"
+    ended = run(tmp_path, folder, *commands.AUTO, commands.OTHER_BUDGET)
     assert "Reusing the sensitivities of 2 module(s)" in ended.output
     assert ended.result["stages"]["train"] == "reused"
     # No second cache beside the stored one, under another key.

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 
 import runner
@@ -11,11 +13,12 @@ def auto():
     return resolved(runner.compose(["optimization=auto"]))["optimization"]
 
 
-def test_the_candidates_cover_all_widths_and_several_sparsities(auto):
-    rules = [rule.as_dict() for rule in read(auto)[1].rules]
-    for codec in ("quantize", "palettize"):
-        assert {rule[codec]["bits"] for rule in rules if list(rule) == [codec]} >= set(range(2, 9))
-    assert len({rule["prune"]["sparsity"] for rule in rules if len(rule) == 2}) >= 3
+def test_the_candidates_cover_all_steps_without_wide_gaps(auto):
+    codecs = [rule.methods["quantize"] for rule in read(auto)[1].rules]
+    steps = [codec.step for codec in codecs if codec.step]
+    assert steps[0] < 0.05 and steps[-1] > 8
+    assert all(1 < coarse / fine <= 1.51 for fine, coarse in pairwise(steps))
+    assert any(codec.group_size for codec in codecs)
     assert read({**auto, "minimize": "latency"})[1].rules
 
 
