@@ -111,9 +111,13 @@ static void add_row(Rows *in, i64 row, Grid grid) {
     FOR_INT8_FORMAT(c, arrange_row, in, row);
     int32_t zero_point = (c->bits == 4 && c->kind == AFFINE ? 8 : 128) - in->offset;
     if (c->zero_point) zero_point = 1; /* each output then applies its own */
+    /* Both 16-bit sums of a lane start from half of it. Each then holds 16 products with codes
+     * less 4, and 16 with -4, which still fits: 16 * (11 + 4) * 128 < 2**15. */
+    int is_halved = SHORT_SUMS && in->form == BYTES && !c->zero_point;
     for (i64 span = 0, k = 0; span < in->spans; span++, k += in->span) {
         i64 count = least(in->span, in->padded - k);
-        in->sums[span * in->capacity + row] = (128 * count - sum_codes(in->codes + k, count)) * zero_point;
+        int32_t sum = (128 * count - sum_codes(in->codes + k, count)) * zero_point;
+        in->sums[span * in->capacity + row] = is_halved ? (uint16_t)(sum / 2) * 0x10001u : sum;
     }
     in->grids[row] = grid;
 }
@@ -137,34 +141,70 @@ INLINE Words own_zero_points(const Rows *in, i64 at) {
     return (Words)(load_bytes(in->codes_of.zero_point + at) - in->offset);
 }
 
+/* Where a tile reads its next word of codes, and the inputs that meet it. */
+typedef struct {
+    const uint32_t *words, *next_tile;
+    i64 offsets[VECTORS]; /* from `words` to each vector's */
+    const uint32_t *x[2]; /* the first and the second half of the rows: this needs fewest registers */
+    i64 pitch;
+} Cursor;
+
+/* Adds the products of one word of each output to `sums`, and moves on. */
+INLINE void dot_word(const Rows *in, Cursor *at, Words (*sums)[VECTORS], int rows, int vectors,
+                     int bits, int kind) {
+    const int form = dot_form(bits, kind), steps = 8 / bits << form, half = (rows + 1) / 2;
+    EACH(v, vectors) {
+        if (v * LANES % PANEL) continue;
+        __builtin_prefetch(at->words + at->offsets[v] + AHEAD * PANEL);
+        if (rows <= 2) __builtin_prefetch(at->next_tile + v * LANES, 0, INTO_L2);
+    }
+    EACH(step, steps) {
+        Words weights[VECTORS];
+        if (rows > 1) RELOAD();
+        EACH(v, vectors) {
+            weights[v] = weight_step(in, load_words(at->words + at->offsets[v]), step, bits, kind);
+        }
+        EACH(r, rows) {
+            Words four = (Words){0} + (at->x[r / half] + r % half * at->pitch)[step];
+            EACH(v, vectors) {
+                sums[r][v] = form == BYTES ? dot_bytes(sums[r][v], weights[v], four)
+                                           : dot_pairs(sums[r][v], weights[v], four);
+                IN_ORDER(sums[r][v]);
+            }
+        }
+    }
+    EACH(i, rows / half) {
+        at->x[i] += steps;
+        OPAQUE(at->x[i]);
+    }
+    at->words += PANEL;
+    at->next_tile += TILE;
+    OPAQUE(at->words);
+}
+
 /* totals[r][v] = the scaled sums of `rows` rows from `row` on, for outputs from `first` on. */
 INLINE void dot_tile(const Rows *in, i64 row, i64 first, Floats *totals, int rows, int vectors,
-                     int bits, int kind) {
+                     int has_zero_points, int bits, int kind) {
     const Codes *c = &in->codes_of;
-    const int form = dot_form(bits, kind), per_word = 32 / bits, steps = per_word / 4 << form;
-    const int is_short = SHORT_SUMS && form == BYTES;
-    /* Two pointers, to the first and the second half of the rows, need the fewest registers. */
-    const int half = (rows + 1) / 2;
-    const i64 pitch = in->pitch / 4;
-    const uint32_t *x[2] = {(const uint32_t *)in->x + row * pitch};
-    x[1] = x[0] + half * pitch;
+    const int per_word = 32 / bits, is_short = SHORT_SUMS && dot_form(bits, kind) == BYTES;
+    Cursor cursor = {c->words + panel_offset(first, in->words), .pitch = in->pitch / 4};
+    cursor.next_tile = cursor.words + TILE * in->words;
+    EACH(i, 2) cursor.x[i] = (const uint32_t *)in->x + (row + i * (rows / 2)) * cursor.pitch;
     const uint32_t *x_sums = in->sums + row;
-    const uint32_t *tile = c->words + panel_offset(first, in->words), *words = tile;
-    i64 group = 0, at = panel_offset(first, in->groups);
-    i64 word_offsets[VECTORS], scale_offsets[VECTORS];
+    i64 group = 0, at = panel_offset(first, in->groups), scale_offsets[VECTORS];
     EACH(v, vectors) {
         /* A panel past the end repeats the first, and is dropped. */
         i64 panel = v * LANES / PANEL, lane = v * LANES % PANEL;
         if (first + panel * PANEL >= c->outputs) panel = 0;
-        word_offsets[v] = panel * in->words * PANEL + lane;
+        cursor.offsets[v] = panel * in->words * PANEL + lane;
         scale_offsets[v] = panel * in->groups * PANEL + lane;
         EACH(r, rows) totals[r * VECTORS + v] = (Floats){0};
     }
     for (i64 words_left = in->words, spans_left = in->spans_per_group; words_left > 0;) {
         Words sums[DOT_ROWS][VECTORS];
-        if (is_short) {
+        if (is_short && has_zero_points) {
             EACH(r, rows) EACH(v, vectors) sums[r][v] = (Words){0};
-        } else if (kind == AFFINE && c->zero_point) {
+        } else if (has_zero_points) {
             EACH(v, vectors) {
                 Words zero_points = own_zero_points(in, at + scale_offsets[v]);
                 EACH(r, rows) sums[r][v] = zero_points * x_sums[r];
@@ -175,44 +215,18 @@ INLINE void dot_tile(const Rows *in, i64 row, i64 first, Floats *totals, int row
 
         i64 count = least(in->span / per_word, words_left);
         words_left -= count;
-        const uint32_t *end = words + count * PANEL;
+        const uint32_t *end = cursor.words + count * PANEL;
         OPAQUE(end); /* if gcc knows that the loop runs, it keeps each sum in two registers */
-        while (words != end) {
-            if (rows <= 2) prefetch_next_tile(tile, 0, in->words, (size_t)(words - tile) / PANEL, 4);
-            EACH(v, vectors) {
-                if (v * LANES % PANEL == 0) __builtin_prefetch(words + word_offsets[v] + AHEAD * PANEL);
-            }
-            EACH(step, steps) {
-                Words weights[VECTORS];
-                if (rows > 1) RELOAD();
-                EACH(v, vectors) {
-                    weights[v] = weight_step(in, load_words(words + word_offsets[v]), step, bits, kind);
-                }
-                EACH(r, rows) {
-                    Words four = (Words){0} + (x[r / half] + r % half * pitch)[step];
-                    EACH(v, vectors) {
-                        sums[r][v] = form == BYTES ? dot_bytes(sums[r][v], weights[v], four)
-                                                   : dot_pairs(sums[r][v], weights[v], four);
-                        IN_ORDER(sums[r][v]);
-                    }
-                }
-            }
-            EACH(i, rows / half) {
-                x[i] += steps;
-                OPAQUE(x[i]);
-            }
-            words += PANEL;
-            OPAQUE(words);
-        }
+        while (cursor.words != end) dot_word(in, &cursor, sums, rows, vectors, bits, kind);
 
         RELOAD();
         EACH(v, vectors) {
             Floats scale = scale_at(c, at + scale_offsets[v]);
-            Words zero_points = (Words){0} + 1;
-            if (is_short && c->zero_point) zero_points = own_zero_points(in, at + scale_offsets[v]);
+            Words zero_points = {0};
+            if (is_short && has_zero_points) zero_points = own_zero_points(in, at + scale_offsets[v]);
             EACH(r, rows) {
-                Words sum = sums[r][v];
-                if (is_short) sum = add_product(finish_bytes(sum), zero_points, x_sums[r]);
+                Words sum = is_short ? finish_bytes(sums[r][v]) : sums[r][v];
+                if (is_short && has_zero_points) sum = add_product(sum, zero_points, x_sums[r]);
                 totals[r * VECTORS + v] += to_floats((Ints)sum) * scale;
             }
             if (rows > 1) RELOAD();
@@ -226,10 +240,20 @@ INLINE void dot_tile(const Rows *in, i64 row, i64 first, Floats *totals, int row
     }
 }
 
+/* Short spans end so often that a test for zero points there is worth another copy of the tile. */
+INLINE void dot_any_tile(const Rows *in, i64 row, i64 first, Floats *totals, int rows, int vectors,
+                         int bits, int kind) {
+    int has_zero_points = kind == AFFINE && in->codes_of.zero_point;
+    if (SHORT_SUMS && dot_form(bits, kind) == BYTES && !has_zero_points)
+        dot_tile(in, row, first, totals, rows, vectors, 0, bits, kind);
+    else
+        dot_tile(in, row, first, totals, rows, vectors, has_zero_points, bits, kind);
+}
+
 /* One function for each shape of tile, so that each has all registers to itself. */
-#define DOT_TILE(name, rows, vectors)                                                          \
+#define DOT_TILE(name, rows, vectors)                                                            \
     static __attribute__((noinline)) void name(const Rows *in, i64 row, i64 first, Floats *to) { \
-        FOR_INT8_FORMAT(&in->weight->codes, dot_tile, in, row, first, to, rows, vectors);      \
+        FOR_INT8_FORMAT(&in->codes_of, dot_any_tile, in, row, first, to, rows, vectors);         \
     }
 DOT_TILE(dot_many_rows, DOT_ROWS, DOT_VECTORS)
 DOT_TILE(dot_two_rows, 2, VECTORS)

@@ -205,12 +205,13 @@ INLINE Floats scale_at(const Codes *c, i64 at) {
     return load((const float *)c->scale + at);
 }
 
-enum { AHEAD = 16 }; /* steps of codes to prefetch */
+enum { AHEAD = 16 };  /* steps of codes to prefetch */
+enum { INTO_L2 = 2 }; /* a locality of __builtin_prefetch */
 
 /* One row reads each code once, so memory sets the pace, and it is fastest when read in order.
  * While a tile reads one step of each of its panels, this asks for as much of the next tile. */
 INLINE void prefetch_next_tile(const void *array, i64 first, i64 steps, i64 step, i64 item_bytes) {
-    enum { PANELS = TILE / PANEL, INTO_L2 = 2 };
+    enum { PANELS = TILE / PANEL };
     const char *next = (const char *)array + ((first + TILE) * steps + step * TILE) * item_bytes;
     EACH(i, PANELS) {
         if (i * PANEL * item_bytes % 64 == 0)

@@ -121,6 +121,18 @@ class TestEveryBackend:
         y = converted(layer, "int8")(x.repeat(1, columns))
         assert torch.equal(y, x.clamp(min=-128) * torch.tensor([top, -top]) * columns)
 
+    @pytest.mark.parametrize("own_zero_points", [False, True])
+    def test_every_mix_of_extreme_codes_and_inputs_is_exact(self, own_zero_points):
+        # Neighbouring columns are summed in different halves of a lane, so each mix repeats.
+        mixes = torch.cartesian_prod(*[torch.tensor([0, 1])] * 8).repeat(1, 8)
+        codes = 15 * mixes[::15]
+        zero_point = codes[:, 7:8] if own_zero_points else torch.tensor([[8]])
+        parts = {"codes": codes.byte(), "zero_point": zero_point.byte(), "scale": torch.ones(1, 1)}
+        layer = nn.Linear(64, len(codes), bias=False)
+        layer = with_weight(layer, PackedInput(kind="static"), bits=4, **parts)
+        x = 255.0 * mixes
+        assert torch.equal(converted(layer, "int8")(x), x @ (codes - zero_point).float().t())
+
     @pytest.mark.parametrize("transform", [STATIC, DYNAMIC, TOKEN], ids=lambda t: t.kind)
     def test_inputs_are_rounded_to_the_same_codes(self, transform):
         torch.manual_seed(0)
