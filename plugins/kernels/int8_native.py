@@ -59,13 +59,13 @@ def _weight_sums(packed: PackedWeight) -> Tensor:
     return torch.cat(sums).float()
 
 
-def _job_fields(layer: KernelLayer, codes: PanelCodes) -> tuple[native.Field, ...]:
+def _job_fields(layer: KernelLayer, codes: PanelCodes) -> native.FixedFields:
     """Return the fields of `Rounding` and of `Int8Weight` in csrc/jobs.h, in order."""
     assert layer.input is not None
     column_scale = layer.packed.column_scale
     if column_scale is not None:
         column_scale = column_scale.float().contiguous()
-    return (
+    return native.FixedFields(
         _INPUT_KINDS.index(layer.input.kind),
         int(layer.input.zero_point),
         torch.tensor([layer.input.scale], dtype=torch.float32, device="cpu"),
@@ -96,7 +96,8 @@ class NativeLinear(Kernel):
         y = x.new_empty((*x.shape[:-1], codes.outputs))
         count = x.numel()
         rows = count // codes.columns
-        native.run("int8_linear", x.contiguous(), y, rows, *self.fields, work=count * codes.outputs)
+        work = count * codes.outputs
+        native.run("int8_linear", x.contiguous(), y, rows, fixed=self.fields, work=work)
         return y
 
 
@@ -170,7 +171,7 @@ class NativeConvolution(Kernel):
             y = x.new_empty(len(x), outputs, *window[OUTPUT_SIZE])
             source = x.contiguous()
         work = y.numel() * self.codes.columns
-        native.run("int8_convolution", source, y, layout, *window, *self.fields, work=work)
+        native.run("int8_convolution", source, y, layout, *window, fixed=self.fields, work=work)
         if layout == ROWS:
             return y.permute(0, 3, 1, 2)
         return y

@@ -86,19 +86,47 @@ def _address(field: Any) -> int:
     return address
 
 
-def run(operation: str, *fields: Field, work: int) -> None:
+def _pack(fields: tuple[Field, ...]) -> bytes:
+    return array(
+        "q", [field if type(field) is int else _address(field) for field in fields]
+    ).tobytes()
+
+
+class FixedFields:
+    """The last fields of a layer's jobs, which are the same in every call.
+
+    Packing them takes as long as a small layer's product, so it is done only once.
+    """
+
+    def __init__(self, *fields: Field) -> None:
+        self.fields = fields
+        self._tensors = [field for field in fields if isinstance(field, Tensor)]
+        # The tensors' addresses, and the bytes that hold them.
+        self._packed: tuple[list[int] | None, bytes] = (None, b"")
+
+    def packed(self) -> bytes:
+        """Return the fields as C reads them. Copying, pickling and `share_memory_` move tensors."""
+        addresses = list(map(Tensor.data_ptr, self._tensors))
+        if addresses != self._packed[0]:
+            self._packed = (addresses, _pack(self.fields))
+        return self._packed[1]
+
+
+def run(operation: str, *fields: Field, fixed: FixedFields | None = None, work: int) -> None:
     """Run a job of csrc/jobs.h, given its fields in order. Tensors must be contiguous.
 
     Args:
+        fixed: the fields that follow `fields`.
         work: roughly the multiply-adds in the job, to tell whether threads are worth it.
     """
     isa_name = isa()
     opened = library()
     assert opened is not None
-    job = array("q", [field if type(field) is int else _address(field) for field in fields])
-    job_address, _ = job.buffer_info()
+    job = _pack(fields)
+    if fixed is not None:
+        job += fixed.packed()
     threads = torch.get_num_threads() if work > _PARALLEL_WORK else 1
-    status = opened.shrink_run(isa_name.encode(), operation.encode(), job_address, threads)
+    status = opened.shrink_run(isa_name.encode(), operation.encode(), job, threads)
     if status:
         check_status(operation, status)
 

@@ -11,6 +11,7 @@ paths, for one or two input rows against affine codes, round in their own way:
 """
 
 import math
+from functools import cached_property
 from typing import Any
 
 import attrs
@@ -216,15 +217,21 @@ class WeightOnly(Kernel):
     def packed(self) -> PackedWeight:
         return self.codes.packed()
 
+    @cached_property
+    def _linear_fields(self) -> native.FixedFields:
+        # Not made in `__init__`, which models pickled by the first release do not run.
+        return native.FixedFields(self.bias, *self.codes.fields())
+
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is None:
             return self._lookup(x)
         codes = self.codes
         check_rows(x, codes.columns)
         y = x.new_empty((*x.shape[:-1], codes.outputs))
-        rows = x.numel() // codes.columns
-        work = x.numel() * codes.outputs
-        native.run("linear", x.contiguous(), y, rows, self.bias, *codes.fields(), work=work)
+        count = x.numel()
+        rows = count // codes.columns
+        work = count * codes.outputs
+        native.run("linear", x.contiguous(), y, rows, fixed=self._linear_fields, work=work)
         return y
 
     def _lookup(self, indices: Tensor) -> Tensor:

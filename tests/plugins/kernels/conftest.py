@@ -6,6 +6,7 @@ import shutil
 import struct
 import subprocess
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -76,7 +77,9 @@ class Driver:
             executable=shutil.which(launcher[0]) if launcher else None,
         )
 
-    def run(self, isa, operation, fields):
+    def run(self, isa, operation, *fields, fixed=None, work):
+        if fixed is not None:
+            fields += fixed.fields
         request = [struct.pack("32s32sqq", isa.encode(), operation.encode(), 3, len(fields))]
         for field in fields:
             if isinstance(field, torch.Tensor):
@@ -136,7 +139,7 @@ def running_on(request, drivers):
         if build:
             driver = drivers(build)
             patch.setenv(native.ISA_VARIABLE, "portable")  # or oneDNN may be preferred to C
-            patch.setattr(native, "run", lambda op, *fields, work: driver.run(isa, op, fields))
+            patch.setattr(native, "run", partial(driver.run, isa))
         else:
             patch.setenv(native.ISA_VARIABLE, isa)
             native.isa.cache_clear()
@@ -150,9 +153,9 @@ def calls(monkeypatch, built):
     """How often each C operation has run."""
     counts, run = Counter(), native.run
 
-    def counted(operation, *fields, work):
+    def counted(operation, *fields, **options):
         counts[operation] += 1
-        run(operation, *fields, work=work)
+        run(operation, *fields, **options)
 
     monkeypatch.setattr(native, "run", counted)
     return counts

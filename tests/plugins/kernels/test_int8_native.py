@@ -26,7 +26,7 @@ from tests.plugins.kernels.layers import (
     quick,
     with_weight,
 )
-from tests.plugins.kernels.memory import held_bytes
+from tests.plugins.kernels.memory import held_bytes, held_tensors
 
 STATIC = PackedInput(kind="static", scale=0.02, zero_point=131)
 POSITIVE = PackedInput(kind="static", scale=0.01)
@@ -165,6 +165,20 @@ def test_a_convolution_runs_in_c_with_torchs_layout_and_survives_pickling(layout
     assert torch.equal(pickle.loads(pickle.dumps(fast))(x), fast(x))
     with pytest.raises(ValueError, match="smaller than the window"):
         fast(x[:, :, :2])
+
+
+@pytest.mark.usefixtures("in_c")
+@pytest.mark.parametrize(("transform", "kernel"), [(TOKEN, "int8"), (None, "weight_only")])
+def test_a_kernel_follows_its_tensors_when_they_move(transform, kernel):
+    fast = converted(quantized(nn.Linear(64, 32), transform, 4, 32), kernel)
+    x = torch.randn(3, 64)
+    expected = fast(x)
+    twin = copy.deepcopy(fast)
+    # As when the model is sent to another process. Its old memory is freed, and may be reused.
+    for tensor in list(held_tensors(fast)):
+        tensor.share_memory_().data.zero_()
+    assert not fast(x).any()
+    assert torch.equal(twin(x), expected)
 
 
 @pytest.mark.usefixtures("in_c")
