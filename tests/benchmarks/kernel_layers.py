@@ -1,8 +1,10 @@
 """Single layers in CPU mode against onnxruntime and float torch: speed, threads and memory.
 
-python -m tests.benchmarks.kernel_layers [binary] [low_bit] [sparse] [int8] [threads] [memory]
+python -m tests.benchmarks.kernel_layers [SECTION ...]
 
-Float in and float out. Times are the best of interleaved runs, on one thread unless it says two.
+The sections are binary, one_row, many_rows, sparse, int8, threads and memory. Float in and float
+out. Times are the best of interleaved runs, on one thread unless it says two. A kernel's share of a
+limit is the time of only reading its weight, or of only multiplying, over its own time.
 """
 
 import copy
@@ -19,14 +21,25 @@ from torch import nn
 import runner
 from runner.compression.attached.weights import compressed_weights
 from runner_plugins.kernels import native
+from tests.benchmarks.machine_limits import multiplying, reading
 from tests.plugins.kernels.memory import held_bytes
 
+SECTIONS = ("binary", "one_row", "many_rows", "sparse", "int8", "threads", "memory")
 WIDTH = 4096
 BINARY = {"binarize": {"inputs": "sign"}}
 INT4 = {"quantize": {"bits": 4, "group_size": 32, "symmetric": False}}
 PALETTE4 = {"palettize": {"bits": 4}}
 INT8 = {"quantize": {"bits": 8, "activation_bits": 8}}
 SPARSE = {"prune": {"sparsity": 0.9}}
+TOKENS = {"bits": 4, "activation_bits": 8, "dynamic": "token"}
+# Each recipe, and what its kernel multiplies: see machine_limits.c.
+LOW_BIT = {
+    "4-bit channels, 8-bit inputs": ({"quantize": TOKENS}, "nibbles"),
+    "Q4_0, 8-bit inputs": ({"quantize": TOKENS | {"group_size": 32, "grid": "signed"}}, "nibbles"),
+    "IQ4_NL, 8-bit inputs": ({"quantize": TOKENS | {"group_size": 32, "grid": "iq4_nl"}}, "bytes"),
+    "4-bit affine, groups of 32": (INT4, "floats"),
+    "4-bit palette": (PALETTE4, "floats"),
+}
 
 
 def best_ms(candidates, rounds=10, seconds=0):
@@ -105,14 +118,36 @@ def convolution():
 
 def compare(case, recipes, isas, more_peers=None):
     shape, layer, x = case
-    others = peers(layer, x) | (more_peers or {})
-    layers = {name: fast(layer, recipe, x) for name, recipe in recipes.items()}
-    ours = {(name, isa): on(isa, small, x) for name, small in layers.items() for isa in isas}
-    times = best_ms(others | ours, rounds=5, seconds=15)
-    rows = {f"{name}, {isa}": times[name, isa] for name, isa in ours}
-    for name, ms in (rows | {name: times[name] for name in more_peers or {}}).items():
-        ratios = " | ".join(f"{times[peer] / ms:.2f}" for peer in ("float", "int8", "torch"))
-        print(f"| {name} | {shape} | {ms:.2f} | {ratios} |", flush=True)
+    candidates = peers(layer, x) | (more_peers or {})
+    products = layer(x).numel() * layer.weight[0].numel()
+    for name, (recipe, operands) in recipes.items():
+        small = fast(layer, recipe, x)
+        candidates |= {(name, isa): on(isa, small, x) for isa in isas}
+        candidates[name, "reading"] = reading(held_bytes(small))
+        if operands:
+            candidates[operands] = multiplying(operands, products)
+    times = best_ms(candidates, rounds=5, seconds=15)
+
+    def show(name, ms, *limits):
+        ratios = [f"{times[peer] / ms:.2f}" for peer in ("float", "int8", "torch")]
+        shares = [f"{times[limit] / ms:.0%}" if limit in times else "" for limit in limits]
+        print("|", " | ".join([name, shape, f"{ms:.2f}", *ratios, *shares]), "|", flush=True)
+
+    for name, (_, operands) in recipes.items():
+        for isa in isas:
+            show(f"{name}, {isa}", times[name, isa], (name, "reading"), operands)
+    for name in more_peers or {}:
+        show(name, times[name], None, None)
+
+
+def show_limits():
+    count, size = 10**9, 2**28
+    runs = {name: multiplying(name, count) for name in ("floats", "nibbles", "bytes")}
+    ms = best_ms(runs | {"memory": reading(size)}, seconds=3)
+    rates = ", ".join(f"{count / ms[name] / 1e6:.1f} of {name}" for name in runs)
+    print(
+        f"Memory: {size / ms['memory'] / 1e6:.1f} GB/s. Billion multiply-adds a second: {rates}.\n"
+    )
 
 
 def matmul_nbits(x):
@@ -124,23 +159,25 @@ def matmul_nbits(x):
 
 
 def speed(sections, isas):
-    print("| Kernel | Shape | ms | Times float onnxruntime | Times its int8 | Times float torch |")
-    print("|---|---|---|---|---|---|")
+    show_limits()
+    ratios = "Times float onnxruntime | Times its int8 | Times float torch"
+    print(f"| Kernel | Shape | ms | {ratios} | Share of reading | Share of multiplying |")
+    print("|---" * 8 + "|")
     if "binary" in sections:
-        compare(linear(256), {"binary": BINARY}, isas)
-        compare(convolution(), {"binary": BINARY}, isas)
-    if "low_bit" in sections:
-        recipes = {"4-bit affine, groups of 32": INT4, "4-bit palette": PALETTE4}
-        one = linear(1)
-        compare(one, recipes, isas, matmul_nbits(one[2]))
-        compare(linear(16), recipes, isas[:1])
-        compare(linear(256), recipes, isas[:1])
+        for case in (linear(256), convolution()):
+            compare(case, {"binary": (BINARY, None)}, isas)
+    if "one_row" in sections:
+        case = linear(1)
+        compare(case, LOW_BIT | {"int8": (INT8, "bytes")}, isas, matmul_nbits(case[2]))
+    if "many_rows" in sections:
+        case = linear(256)
+        compare(case, LOW_BIT, isas[:1], matmul_nbits(case[2]))
     if "sparse" in sections:
-        compare(linear(1), {"90% sparse": SPARSE}, isas[:1])
-        compare(linear(256), {"90% sparse": SPARSE}, isas[:1])
+        for case in (linear(1), linear(256)):
+            compare(case, {"90% sparse": (SPARSE, None)}, isas[:1])
     if "int8" in sections:
-        compare(linear(256), {"int8 (oneDNN)": INT8}, isas[:1])
-        compare(convolution(), {"int8 (oneDNN)": INT8}, isas[:1])
+        for case in (linear(256), convolution()):
+            compare(case, {"int8": (INT8, "bytes")}, isas)
 
 
 def threads(isa):
@@ -151,6 +188,8 @@ def threads(isa):
         ("4-bit affine", INT4, linear(1)),
         ("4-bit affine", INT4, linear(256)),
         ("90% sparse", SPARSE, linear(1)),
+        ("int8", INT8, linear(256)),
+        ("int8", INT8, convolution()),
     ]:
         run = on(isa, fast(layer, recipe, x), x)
         runs = {n: lambda n=n, run=run: (torch.set_num_threads(n), run()) for n in (1, 2)}
@@ -173,7 +212,7 @@ def memory():
 def main():
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    sections = sys.argv[1:] or ["binary", "low_bit", "sparse", "int8", "threads", "memory"]
+    sections = sys.argv[1:] or SECTIONS
     isas = [isa for isa in native.supported_isas() if isa != "portable"] or ["portable"]
     if set(sections) - {"threads", "memory"}:
         speed(sections, isas)
