@@ -1,88 +1,152 @@
 """SIGKILL at seeded random moments; each run must end as the uninterrupted one does.
 
-python -m tests.benchmarks.kills [COUNT]
+    python -m tests.benchmarks.kills [CASE ...] [--kills 25]
+
+A run is killed and started again until one start gets to the end. One kill in three waits for a
+file that is being written. Timings steer `fast`, so its peer is the recipe that it found.
 """
 
+import argparse
 import csv
+import hashlib
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tests.command import TOY, Running, make_project, run
+from tests.plugins.models import language_models as tiny
 
-# Shuffling, dropout, augmentation, a worker, accumulation, then pruning with fine-tuning.
-ARGUMENTS = (
-    *TOY,
-    *("data.workers=1", "trainer.accumulate_grad_batches=2", "checkpoint.every_n_steps=1"),
-    *("callbacks.logging.refresh_rate=1", "optimization=prune", "optimization.finetune.epochs=1"),
-)
-KINDS = ("any time", "during a write", "during validation", "twice")
+OFTEN = (*TOY, "checkpoint.every_n_steps=1", "callbacks.logging.refresh_rate=1")
+WIDE = (*OFTEN, "+model.width=64", "+model.depth=2")
+RULE = "optimization.global_config"
+TUNED = "optimization.finetune.epochs=1"
+CASES = {
+    # Shuffling, dropout, augmentation, a worker and accumulation, then pruning with fine-tuning.
+    "training": (
+        *OFTEN,
+        *("data.workers=1", "trainer.accumulate_grad_batches=2", "optimization=prune", TUNED),
+    ),
+    "slim": (*WIDE, "optimization=slim", f"{RULE}.quantize.bits=4", TUNED),
+    "rate": (
+        *(*WIDE, "optimization=int8", f"~{RULE}.quantize", TUNED),
+        f"+{RULE}.quantize={{algorithm:rate,step:0.5,penalty:0.01}}",
+    ),
+    "auto": (*OFTEN, "optimization=auto", "optimization.max_drop=0.03", TUNED),
+    "fast": (
+        *(*WIDE, "exporter._target_=clocked.Clocked", "optimization=fast", TUNED),
+        "optimization.max_drop=0.03",
+    ),
+    "onnx": (*WIDE, "optimization=int8_tuned", "exporters=[onnx]", "runtime.mode=cpu"),
+    "runtimes": (*TOY, "optimization=int8", "exporters=[openvino,executorch]"),
+    "blocks": (
+        *("model=hf", "model.name=./llama", "data=text", "data.path=text.txt", "data.length=32"),
+        *("calibration.batches=4", "optimization=llm_q4", "runtime.weights=disk"),
+        "exporters=[gguf,hf]",
+    ),
+}
+_MODEL_FILES = (".safetensors", ".onnx", ".gguf", ".pte", ".xml", ".bin")
 
 
 @dataclass
-class Trial:
-    kind: str
-    kills: int
-    identical: bool
-    steps_once: bool
+class Tally:
+    runs: int = 0
+    identical: int = 0
+    # By the first words of the last line that the killed process wrote.
+    moments: Counter = field(default_factory=Counter)
 
 
-def _kill(project, root, kind, generator, seconds):
-    """Whether the run was still alive to be killed."""
-    arguments = (*ARGUMENTS, f"output_root={root}")
-    if kind == "during validation":
-        trouble = f"validation {generator.randint(1, 12)} SIGKILL"
-        return run(project, *arguments, code=None, environment={"TROUBLE": trouble}).code < 0
-    running = Running(project, *arguments)
-    if kind == "during a write":
-        seen, wanted = set(), generator.randint(1, 12)
-        while running.alive() and len(seen) < wanted:
-            seen.update(project.glob(f"{root}/*/*/.*.ckpt.*.partial"))
-    else:
-        running.wait_for(lambda: running.output)
-        time.sleep(generator.uniform(0, seconds))
+def _outcome(ended):
+    """The digest of each model file, and the rows of metrics.csv."""
+    folder = ended.directory
+    files = [*folder.glob("model.*"), *folder.glob("hf/*")]
+    outcome = {
+        str(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest()
+        for file in files
+        if file.suffix in _MODEL_FILES
+    }
+    if (folder / "metrics.csv").exists():
+        with (folder / "metrics.csv").open() as file:
+            outcome["metrics.csv"] = list(csv.DictReader(file))
+    return outcome
+
+
+def _start_and_kill(project, arguments, root, generator, seconds):
+    running = Running(project, *arguments, f"output_root={root}")
+    deadline = time.monotonic() + generator.uniform(0, seconds)
+    waits_for_write = generator.random() < 1 / 3
+    while running.alive() and time.monotonic() < deadline:
+        time.sleep(0.005)
+    left_over = _partial_files(project / root)
+    while waits_for_write and running.alive() and not _partial_files(project / root) - left_over:
+        time.sleep(0.001)
     with suppress(ProcessLookupError):
         if running.alive():
             os.kill(running.pid, signal.SIGKILL)
-    return running.wait().code < 0
+    return running.wait()
 
 
-def _rows(ended):
-    with (ended.directory / "metrics.csv").open() as file:
-        return list(csv.DictReader(file))
+def _partial_files(root):
+    walk = os.walk(root)
+    return {name for _, folders, files in walk for name in folders + files if "partial" in name}
 
 
-def stress(folder, count):
-    project, generator = make_project(folder), random.Random(0)
-    reference = Running(project, *ARGUMENTS, "output_root=whole")
-    reference.wait_for("Training from")
+def _replayed(project, arguments, ended, root):
+    """An uninterrupted run of the recipe that a search found."""
+    folder = project / "my_conf/optimization"
+    folder.mkdir(exist_ok=True)
+    shutil.copy(ended.directory / "optimization/recipe.yaml", folder)
+    others = [word for word in arguments if not word.startswith("optimization")]
+    return run(project, *others, "optimization=recipe", f"output_root={root}")
+
+
+def stress(folder, case, kills):
+    project, arguments, generator = make_project(folder), CASES[case], random.Random(case)
+    if case == "blocks":
+        tiny.save(project / "llama", tie_word_embeddings=True)
+        (project / "text.txt").write_text(tiny.text(), encoding="utf-8")
+    Running(project, "--help").wait()  # The first command waits for the imports.
     started = time.monotonic()
-    reference.wait_for("Timing each file")
-    seconds = time.monotonic() - started
-    whole, trials = reference.wait(), []
-    for number in range(count):
-        kind, root = KINDS[(number + 1) % len(KINDS)], f"trial{number}"
-        spans = [seconds / 2] * 2 if kind == "twice" else [seconds]
-        kills = sum(_kill(project, root, kind, generator, span) for span in spans)
-        ended = run(project, *ARGUMENTS, f"output_root={root}")
-        steps = [row["step"] for row in _rows(ended)]
-        once = len(steps) == len(set(steps)) and _rows(ended) == _rows(whole)
-        trials.append(Trial(kind, kills, ended.packed == whole.packed, once))
-    return trials
+    whole = run(project, *arguments, "output_root=whole")
+    seconds, tally = time.monotonic() - started, Tally()
+
+    while tally.moments.total() < kills:
+        root = f"trial{tally.runs}"
+        while (ended := _start_and_kill(project, arguments, root, generator, seconds)).code < 0:
+            last_line = ended.output.strip().rpartition("\n")[2]
+            tally.moments[" ".join(last_line.split()[:2]) or "starting"] += 1
+        assert ended.code == 0, ended.output
+        found, expected = _outcome(ended), _outcome(whole)
+        if case == "fast":
+            found, expected = ended.packed, _replayed(project, arguments, ended, f"{root}b").packed
+        tally.runs += 1
+        tally.identical += found == expected
+    return tally
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--kills", type=int, default=25, help="for each case, at least")
+    options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    print("| Case | Kills | Runs | Bit-identical | Last words before a kill |")
+    print("|---" * 5 + "|")
+    failed = False
+    for case in options.cases:
+        with tempfile.TemporaryDirectory() as scratch:
+            tally = stress(scratch, case, options.kills)
+        counts = f"{tally.moments.total()} | {tally.runs} | {tally.identical}"
+        print(f"| {case} | {counts} | {dict(tally.moments)} |", flush=True)
+        failed |= tally.identical < tally.runs
+    sys.exit(failed)
 
 
 if __name__ == "__main__":
-    os.environ["OMP_NUM_THREADS"] = "1"
-    with tempfile.TemporaryDirectory() as scratch:
-        results = stress(scratch, int(sys.argv[1]) if sys.argv[1:] else 50)
-    print("| Moment | Runs | Kills | Bit-identical | Each step once |\n|---|---|---|---|---|")
-    for name in KINDS:
-        group = [trial for trial in results if trial.kind == name]
-        sums = [sum(getattr(t, f) for t in group) for f in ("kills", "identical", "steps_once")]
-        print("|", " | ".join(map(str, [name, len(group), *sums])), "|")
-    sys.exit(not all(trial.identical and trial.steps_once for trial in results))
+    main()

@@ -109,8 +109,8 @@ def test_kills_change_nothing(project, setup):
 
 @pytest.mark.optional
 def test_kills_at_random_moments(tmp_path):
-    trials = kills.stress(tmp_path, count=3)
-    assert [trial.identical and trial.steps_once for trial in trials] == [True] * 3
+    tally = kills.stress(tmp_path, "training", kills=3)
+    assert tally.identical == tally.runs > 0
 
 
 @pytest.mark.parametrize(("name", "code"), [("SIGTERM", 143), ("SIGINT", 130)])
