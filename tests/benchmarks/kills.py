@@ -2,8 +2,8 @@
 
     python -m tests.benchmarks.kills [CASE ...] [--kills 25]
 
-A run is killed and started again until one start gets to the end. One kill in three waits for a
-file that is being written. Timings steer `fast`, so its peer is the recipe that it found.
+A run is killed and started again up to five times. One kill in three waits for a file that is being
+written. Timings steer `fast`, so its peer is a run of the recipe that it found.
 """
 
 import argparse
@@ -51,6 +51,7 @@ CASES = {
         "exporters=[gguf,hf]",
     ),
 }
+_KILLS_PER_RUN = 5
 _MODEL_FILES = (".safetensors", ".onnx", ".gguf", ".pte", ".xml", ".bin")
 
 
@@ -118,10 +119,14 @@ def stress(folder, case, kills):
 
     while tally.moments.total() < kills:
         root = f"trial{tally.runs}"
-        while (ended := _start_and_kill(project, arguments, root, generator, seconds)).code < 0:
+        for _ in range(_KILLS_PER_RUN):
+            ended = _start_and_kill(project, arguments, root, generator, 0.6 * seconds)
+            assert ended.code in (0, -signal.SIGKILL), ended.output
+            if ended.code == 0:
+                break
             last_line = ended.output.strip().rpartition("\n")[2]
             tally.moments[" ".join(last_line.split()[:2]) or "starting"] += 1
-        assert ended.code == 0, ended.output
+        ended = run(project, *arguments, f"output_root={root}")
         found, expected = _outcome(ended), _outcome(whole)
         if case == "fast":
             found, expected = ended.packed, _replayed(project, arguments, ended, f"{root}b").packed
