@@ -35,8 +35,8 @@ CASES = {
     ),
     "slim": (*WIDE, "optimization=slim", f"{RULE}.quantize.bits=4", TUNED),
     "rate": (
-        *(*WIDE, "optimization=int8", f"~{RULE}.quantize", TUNED),
-        f"+{RULE}.quantize={{algorithm:rate,step:0.5,penalty:0.01}}",
+        *(*WIDE, f"{RULE}.quantize.algorithm=rate", f"{RULE}.quantize.step=0.5"),
+        *(f"{RULE}.quantize.penalty=0.01", TUNED),
     ),
     "auto": (*OFTEN, "optimization=auto", "optimization.max_drop=0.03", TUNED),
     "fast": (
@@ -80,6 +80,8 @@ def _outcome(ended):
 
 def _start_and_kill(project, arguments, root, generator, seconds):
     running = Running(project, *arguments, f"output_root={root}")
+    if generator.random() > 0.1:  # Starting takes long and writes little, so few kills go there.
+        running.wait_for(lambda: running.output)
     deadline = time.monotonic() + generator.uniform(0, seconds)
     waits_for_write = generator.random() < 1 / 3
     while running.alive() and time.monotonic() < deadline:
@@ -112,9 +114,11 @@ def stress(folder, case, kills):
     if case == "blocks":
         tiny.save(project / "llama", tie_word_embeddings=True)
         (project / "text.txt").write_text(tiny.text(), encoding="utf-8")
-    Running(project, "--help").wait()  # The first command waits for the imports.
+    running = Running(project, *arguments, "output_root=whole")
+    running.wait_for(lambda: running.output)
     started = time.monotonic()
-    whole = run(project, *arguments, "output_root=whole")
+    whole = running.wait()
+    assert whole.code == 0, whole.output
     seconds, tally = time.monotonic() - started, Tally()
 
     while tally.moments.total() < kills:
