@@ -22,6 +22,7 @@ RULES = {
         "quantize": {"bits": 4, "range": "mse", "activation_bits": 8, "activation_range": "mse"}
     },
     "gptq": {"quantize": {"bits": 4, "group_size": 8, "algorithm": "gptq"}},
+    "rate": {"quantize": {"algorithm": "rate", "step": 0.3, "penalty": 0.01}},
     "sparsegpt": {"prune": {"sparsity": 0.5, "algorithm": "sparsegpt"}},
     "global pruning": {"prune": {"sparsity": 0.5, "scope": "global"}},
     "k-means": {"palettize": {"bits": 3, "channels_per_table": 4, "int8_table": True}},

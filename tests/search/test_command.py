@@ -84,6 +84,14 @@ def test_the_recipe_gives_the_same_file(home, first):
     assert again.directory != first.directory and again.packed == first.packed
 
 
+def test_the_built_in_steps_beat_a_few_widths_and_export(home, first):
+    ended = run(home, *DIGITS, "optimization=auto", "optimization.max_drop=0.02", "exporter=onnx")
+    result = ended.result
+    assert result["search"]["met"] and len(ended.packed) < 0.8 * len(first.packed)
+    assert "algorithm: rate" in (ended.directory / "optimization" / "recipe.yaml").read_text()
+    assert result["exports"]["onnx"]["score"] == pytest.approx(result["optimized"]["score"])
+
+
 def test_bytes_are_met_on_disk_or_refused_with_the_nearest(home, first):
     refused = run(home, *DIGITS, *AUTO, "optimization.max_bytes=100", code=2)
     assert "can't be met" in refused.output and "Measuring" not in refused.output
