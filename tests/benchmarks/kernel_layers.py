@@ -39,6 +39,7 @@ LOW_BIT = {
     "IQ4_NL, 8-bit inputs": ({"quantize": TOKENS | {"group_size": 32, "grid": "iq4_nl"}}, "bytes"),
     "4-bit affine, groups of 32": (INT4, "floats"),
     "4-bit palette": (PALETTE4, "floats"),
+    "4-bit palette, int8 table": ({"palettize": {"bits": 4, "int8_table": True}}, "floats"),
 }
 
 

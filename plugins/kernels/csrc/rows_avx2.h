@@ -101,12 +101,25 @@ static int affine_row(const LinearJob *job, const float *x, float *y, i64 first,
     return served;
 }
 
-/* The low and the high bytes of a table's entries as float16, if that is what they are. */
-INLINE int split_table(const float *table, __m256i *planes) {
+/* Two byte shuffles look 32 levels up, if they fit 16 bits. Integers of 8 bits fit bfloat16, which
+ * a shift or a mask turns into floats, faster than float16 is converted. */
+enum { BFLOAT16, FLOAT16, NEITHER };
+
+/* The low and the high bytes of a table's entries. Returns 0 unless `type` holds them exactly. */
+INLINE int split_table(const float *table, int type, __m256i *planes) {
     __m128i halves[2], apart = _mm_setr_epi32(0x06040200, 0x0e0c0a08, 0x07050301, 0x0f0d0b09);
     EACH(i, 2) {
-        halves[i] = _mm256_cvtps_ph(load(table + 8 * i), _MM_FROUND_TO_NEAREST_INT);
-        if (lane_bits((Floats)_mm256_cvtph_ps(halves[i]) != load(table + 8 * i))) return 0;
+        Floats levels = load(table + 8 * i), kept;
+        if (type == FLOAT16) {
+            halves[i] = _mm256_cvtps_ph(levels, _MM_FROUND_TO_NEAREST_INT);
+            kept = _mm256_cvtph_ps(halves[i]);
+        } else {
+            __m256i tops = BYTES((Words)levels >> 16);
+            __m128i upper = _mm256_extracti128_si256(tops, 1);
+            halves[i] = _mm_packus_epi32(_mm256_castsi256_si128(tops), upper);
+            kept = (Floats)((Words)tops << 16);
+        }
+        if (lane_bits(kept != levels)) return 0;
         halves[i] = _mm_shuffle_epi8(halves[i], apart);
     }
     planes[0] = _mm256_broadcastsi128_si256(_mm_unpacklo_epi64(halves[0], halves[1]));
@@ -114,31 +127,39 @@ INLINE int split_table(const float *table, __m256i *planes) {
     return 1;
 }
 
-/* Two byte shuffles look 32 levels up, as float16. */
-typedef uint16_t Levels[2][2][32] __attribute__((aligned(32))); /* [odd][vector] of one step */
-
-INLINE void look_up_step(const uint32_t *words, const __m256i *planes, Levels levels) {
-    prefetch_codes(words);
-    EACH(odd, 2) EACH(v, 2) {
-        __m256i codes = BYTES(load_words(words + v * 8) >> 4 * odd & NIBBLES);
-        __m256i low = _mm256_shuffle_epi8(planes[0], codes);
-        __m256i high = _mm256_shuffle_epi8(planes[1], codes);
-        _mm256_store_si256((void *)levels[odd][v], _mm256_unpacklo_epi8(low, high));
-        _mm256_store_si256((void *)(levels[odd][v] + 16), _mm256_unpackhi_epi8(low, high));
+/* The first type that holds every table: all threads must take the same path. */
+static int table_type(const Codes *c) {
+    __m256i planes[2];
+    i64 end = c->table_rows >= c->outputs ? 1 : c->outputs;
+    for (int type = BFLOAT16; type < NEITHER; type++) {
+        i64 n = 0;
+        while (n < end && split_table(c->table + n, type, planes)) n += PANEL;
+        if (n >= end) return type;
     }
+    return NEITHER;
 }
 
-/* The sums of a panel over `steps` words. A vector of levels is four columns of two outputs. */
-INLINE void palette_sums(const uint32_t *words, i64 steps, const __m256i *planes, const float *x,
+/* The levels of the even or the odd columns of eight words, four columns of an output together.
+ * The first vector has outputs 0, 1, 4 and 5, and the second the others. */
+INLINE void look_up_levels(const uint32_t *words, int odd, const __m256i *planes, __m256i *levels) {
+    __m256i codes = BYTES(load_words(words) >> 4 * odd & NIBBLES);
+    __m256i low = _mm256_shuffle_epi8(planes[0], codes), high = _mm256_shuffle_epi8(planes[1], codes);
+    levels[0] = _mm256_unpacklo_epi8(low, high);
+    levels[1] = _mm256_unpackhi_epi8(low, high);
+}
+
+/* The sums of a panel over `steps` words. A vector of floats is four columns of two outputs. */
+INLINE void float16_sums(const uint32_t *words, i64 steps, const __m256i *planes, const float *x,
                          Floats *totals) {
     Floats sums[2][4] = {0};
     for (i64 k = 0; k < steps; k++) {
-        Levels levels;
-        look_up_step(words + k * PANEL, planes, levels);
+        prefetch_codes(words + k * PANEL);
+        __m256i levels[2][2][2];
+        EACH(odd, 2) EACH(v, 2) look_up_levels(words + k * PANEL + v * 8, odd, planes, levels[odd][v]);
         __asm__("" : "+m"(levels)); /* converting from memory saves two shuffles a vector */
         EACH(odd, 2) {
             Floats four = _mm256_broadcast_ps((const void *)(x + 8 * k + 4 * odd));
-            EACH(v, 2) EACH(i, 4) sums[v][i] += load_halves(levels[odd][v] + 8 * i) * four;
+            EACH(v, 2) EACH(i, 4) sums[v][i] += load_halves((uint16_t *)levels[odd][v] + 8 * i) * four;
         }
     }
     EACH(v, 2) {
@@ -148,34 +169,69 @@ INLINE void palette_sums(const uint32_t *words, i64 steps, const __m256i *planes
     }
 }
 
-static int palette_row(const LinearJob *job, const float *x, float *y, i64 first, i64 last) {
+/* Likewise, but a vector of floats is two columns of four outputs. */
+INLINE void bfloat16_sums(const uint32_t *words, i64 steps, const __m256i *planes, const float *x,
+                          Floats *totals) {
+    Floats sums[2][2] = {0};
+    for (i64 k = 0; k < steps; k++) {
+        prefetch_codes(words + k * PANEL);
+        EACH(odd, 2) {
+            const float *four = x + 8 * k + 4 * odd;
+            Floats for_low = (Floats)_mm256_broadcastq_epi64(_mm_loadl_epi64((const void *)four));
+            Floats for_high = (Floats)_mm256_broadcastq_epi64(_mm_loadl_epi64((const void *)(four + 2)));
+            EACH(v, 2) {
+                __m256i levels[2];
+                look_up_levels(words + k * PANEL + v * 8, odd, planes, levels);
+                EACH(i, 2) {
+                    sums[v][i] += (Floats)((Words)levels[i] << 16) * for_low;
+                    sums[v][i] += (Floats)((Words)levels[i] & 0xffff0000) * for_high;
+                }
+            }
+        }
+    }
+    EACH(v, 2) totals[v] = _mm256_hadd_ps(sums[v][0], sums[v][1]);
+}
+
+INLINE void palette_panels(const LinearJob *job, const float *dealt, float *y, i64 first, i64 last,
+                           int type) {
     const Codes *c = &job->codes;
-    __m256i planes[2] = {0};
-    int has_one_table = c->table_rows >= c->outputs;
-    /* All tables are checked, because each thread must take the same path. */
-    for (i64 n = 0; n < (has_one_table ? 1 : c->outputs); n += PANEL)
-        if (!split_table(c->table + n, planes)) return 0;
     i64 steps = ceil_div(c->columns, 8), group_steps = ceil_div(c->group_size, 8);
     i64 groups = ceil_div(c->columns, c->group_size);
-    float *dealt = calloc(8 * steps, sizeof(float)); /* each word's even columns, then its odd */
-    if (!dealt) return 0;
-    for (i64 k = 0; k < c->columns; k += 8) {
-        __m256i order = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
-        store(dealt + k, _mm256_permutevar8x32_ps(load_some(x + k, c->columns - k), order));
-    }
     for (i64 n = first; n < last; n += PANEL) {
         const uint32_t *words = c->words + panel_offset(n, steps);
         Floats totals[2] = {load(job->bias + n), load(job->bias + n + 8)};
-        if (!has_one_table) split_table(c->table + n, planes);
+        __m256i planes[2] = {0};
+        split_table(c->table + n, type, planes);
         for (i64 k = 0, at = panel_offset(n, groups); k < steps; k += group_steps, at += PANEL) {
             Floats sums[2];
-            palette_sums(words + k * PANEL, least(group_steps, steps - k), planes, dealt + 8 * k, sums);
+            i64 count = least(group_steps, steps - k);
+            if (type == FLOAT16)
+                float16_sums(words + k * PANEL, count, planes, dealt + 8 * k, sums);
+            else
+                bfloat16_sums(words + k * PANEL, count, planes, dealt + 8 * k, sums);
             EACH(v, 2) totals[v] += sums[v] * scale_at(c, at + v * 8);
         }
         EACH(v, 2) {
             if (n + v * 8 < c->outputs) store_some(y + n + v * 8, totals[v], c->outputs - n - v * 8);
         }
     }
+}
+
+static int palette_row(const LinearJob *job, const float *x, float *y, i64 first, i64 last) {
+    const Codes *c = &job->codes;
+    int type = table_type(c);
+    if (type == NEITHER) return 0;
+    /* The inputs of each word, in the order in which its levels come out. */
+    float *dealt = malloc(ceil_div(c->columns, 8) * sizeof(Floats));
+    if (!dealt) return 0;
+    __m256i order = type == FLOAT16 ? _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7)
+                                    : _mm256_setr_epi32(0, 4, 2, 6, 1, 5, 3, 7);
+    for (i64 k = 0; k < c->columns; k += 8)
+        store(dealt + k, _mm256_permutevar8x32_ps(load_some(x + k, c->columns - k), order));
+    if (type == FLOAT16)
+        palette_panels(job, dealt, y, first, last, FLOAT16);
+    else
+        palette_panels(job, dealt, y, first, last, BFLOAT16);
     free(dealt);
     return 1;
 }

@@ -77,6 +77,7 @@ class TestEveryBackend:
     )
     @example(1, (1,), 300, 70, 4, 16, 0.0, "normal")
     @example(5, (2,), 301, 70, 4, 16, 0.0, "normal")
+    @example(3, (1,), 301, 70, 4, 16, 0.0, "normal")
     @example(2, (1,), 64, 7, 3, None, 0.5, "huge")
     @example(1, (9,), 300, 70, 8, None, 0.0, "normal")
     def test_palette(self, seed, batch, columns, outputs, bits, table_rows, sparsity, values):
@@ -85,9 +86,10 @@ class TestEveryBackend:
         assert_linear(converted(layer, kernel), layer, inputs((*batch, columns), values))
 
     @pytest.mark.parametrize(("rows", "columns", "group"), [(1, 96, 32), (2, 100, 24), (1, 70, 5)])
-    def test_a_table_with_scales_in_groups(self, rows, columns, group):
+    @pytest.mark.parametrize("dtype", [torch.int8, torch.float16])
+    def test_a_table_with_scales_in_groups(self, rows, columns, group, dtype):
         torch.manual_seed(0)
-        table = torch.randint(-128, 128, (1, 16), dtype=torch.int8)
+        table = (torch.rand(1, 16) * 255 - 128).to(dtype)
         scale = torch.rand(70, math.ceil(columns / group))
         layer = with_weight(
             nn.Linear(columns, 70), bits=4, table=table, scale=scale, group_size=group
@@ -129,9 +131,10 @@ class TestEveryBackend:
         assert_linear(converted(layer, "sparse"), layer, x)
 
 
-def test_threads_agree_where_only_some_tables_are_float16(built):
-    table = torch.randn(32, 16).half().float()
-    table[0] /= 3
+@pytest.mark.parametrize(("most", "first"), [("half", "float"), ("bfloat16", "half")])
+def test_threads_agree_where_one_table_needs_a_wider_type(most, first, built):
+    table = torch.rand(32, 16).add(1).to(getattr(torch, most)).float()
+    table[0] = (table[0] / 3).to(getattr(torch, first))
     layer = with_weight(nn.Linear(1024, 512), bits=4, table=table, table_rows=16)
     fast, x, before = converted(layer, "weight_only"), torch.randn(1, 1024), torch.get_num_threads()
     outputs = []
@@ -139,6 +142,7 @@ def test_threads_agree_where_only_some_tables_are_float16(built):
         torch.set_num_threads(threads)
         outputs.append(fast(x))
     assert torch.equal(outputs[0], outputs[1])
+    assert_linear(fast, layer, x)
 
 
 def test_a_heavily_pruned_palette_goes_to_the_sparse_kernel(built):
