@@ -4,13 +4,14 @@
 
 FOLDER keeps the packed and the GGUF files, which are made by rounding, for the next call. The first
 tokens of TEXT are the prompt, and the next ones give the KL divergence from the float model. All
-take turns on one thread, and the best time counts. `llama-bench` is run if it is on the PATH; it
+take turns on one thread, and the median counts. `llama-bench` is run if it is on the PATH; it
 must be built for this CPU.
 """
 
 import copy
 import json
 import shutil
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -20,13 +21,14 @@ import transformers
 from torch import nn
 
 import runner
+from runner.compression.runtime.timing import time_call
 from runner_plugins.models.hf.cache import TorchDecoder
 from runner_plugins.models.hf.model import load
-from tests.benchmarks.kernel_layers import best_ms
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = 128
-ROUNDS = 3
+ROUNDS = 7
+STEPS = 10
 TOKEN_INPUTS = {"activation_bits": 8, "dynamic": "token"}
 VARIANTS = {
     "Q4_0, 8-bit inputs": ("signed", TOKEN_INPUTS),
@@ -67,20 +69,21 @@ def without_products(model):
     return twin
 
 
-def torch_ms(model, prompt):
+def torch_seconds(model, prompt):
+    """The time of the prompt, and of one token after it."""
     decode = TorchDecoder(model, None)
-    reading = best_ms({"": lambda: decode(prompt, 0)}, rounds=1)
-    generating = best_ms({"": lambda: decode(prompt[:1], PROMPT)}, rounds=5)
-    return reading[""], generating[""]
+    reading = time_call(lambda: decode(prompt, 0))
+    steps = [time_call(lambda: decode(prompt[:1], PROMPT)) for _ in range(STEPS)]
+    return reading, statistics.mean(steps)
 
 
-def llama_ms(file):
-    def best(*options):
-        command = ["llama-bench", "-m", file, "-t", "1", "-r", "3", "-o", "json", *options]
+def llama_seconds(file):
+    def seconds(options):
+        command = ["llama-bench", "-m", file, *f"-t 1 -r 1 -o json {options}".split()]
         (result,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-        return min(result["samples_ns"]) / 1e6
+        return result["avg_ns"] / 1e9
 
-    return best("-p", f"{PROMPT}", "-n", "0"), best("-p", "0", "-n", "5", "-d", f"{PROMPT}") / 5
+    return seconds(f"-p {PROMPT} -n 0"), seconds(f"-p 0 -n {STEPS} -d {PROMPT}") / STEPS
 
 
 def log_probabilities(model, tokens):
@@ -104,17 +107,17 @@ def main(folder, text):
             terms = exact.exp() * (exact - log_probabilities(model, scored))
             divergences[name] = f"{terms.sum(-1).mean():.3f}"
         rounds = [
-            {name: torch_ms(model, prompt) for name, model in models.items()}
-            | {f"llama.cpp, {file.stem}": llama_ms(file) for file in files}
+            {name: torch_seconds(model, prompt) for name, model in models.items()}
+            | {f"llama.cpp, {file.stem}": llama_seconds(file) for file in files}
             for _ in range(ROUNDS)
         ]
 
-    best = {name: torch.tensor([ms[name] for ms in rounds]).amin(dim=0) for name in rounds[0]}
+    times = {name: torch.tensor([turns[name] for turns in rounds]) for name in rounds[0]}
     print("| Model | Prompt, tokens a second | Times float | Generating | Times float | KL |")
     print("|---" * 6 + "|")
-    for name, ms in best.items():
-        rates = 1e3 * torch.tensor([PROMPT, 1]) / ms
-        gains = best["float torch"] / ms
+    for name, seconds in times.items():
+        rates = torch.tensor([PROMPT, 1]) / seconds.quantile(0.5, dim=0)
+        gains = (times["float torch"] / seconds).quantile(0.5, dim=0)
         cells = [f"{rate:.1f} | {gain:.2f}" for rate, gain in zip(rates, gains, strict=True)]
         print(f"| {name} | {' | '.join(cells)} | {divergences.get(name, '')} |")
 
