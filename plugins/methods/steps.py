@@ -73,8 +73,23 @@ class _BitPenalty(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (levels,) = context.saved_tensors
         unit = torch.linalg.vector_norm(gradient) / math.sqrt(gradient.numel())
-        return gradient.addcmul(_bits_per_level(levels), unit * context.penalty), None
+        return gradient.addcmul(_cost_slope(levels), unit * context.penalty), None
 
 
-def _bits_per_level(levels: Tensor) -> Tensor:
-    return levels / (levels.square() + 0.25)
+def _cost_slope(levels: Tensor) -> Tensor:
+    """Return the slope of a smooth stand-in for each level's bits.
+
+    It is steepest where a level turns from zero to one. It is steeper in rows and columns that are
+    mostly zeros, where the packed file spends more on any other code.
+    """
+    squares = levels.square()
+    is_nonzero = (squares > 0.25).to(levels.dtype)
+
+    def bits(density: Tensor) -> Tensor:
+        return torch.log2(1 + 1 / (density + 1e-3))
+
+    usual_bits = bits(is_nonzero.mean())
+    row_bits = bits(is_nonzero.mean(dim=1, keepdim=True))
+    column_bits = bits(is_nonzero.mean(dim=0, keepdim=True))
+    factors = ((row_bits + column_bits) / usual_bits - 1).clamp_(min=0.25)
+    return factors.mul_(levels).div_(squares.add_(0.25))
