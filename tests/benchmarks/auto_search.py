@@ -1,11 +1,12 @@
-"""`optimization=auto` against the best uniform recipe from the same candidates.
+"""Whether `optimization=auto` keeps its budget on test data, and its time and memory.
 
-    python -m tests.benchmarks.auto_search [cnn0 cnn1 cnn2 resnet18 distilgpt2] [--output-root DIR]
+    python -m tests.benchmarks.auto_search [cnn0 ... cnn9 resnet18 distilgpt2] [--uniform]
 
-The uniform recipes are built and scored from the smallest upward until one keeps the budget on
-validation; it needs no margin for luck, as the search's does. Those whose measured divergence is
-`hopeless` times that of the search's recipe are not built. Times are CPU seconds. An output root
-keeps the baselines, but also the measurements: a second search there costs next to nothing.
+With `--uniform`, recipes of one candidate for all modules are built and scored from the smallest
+upward until one keeps the budget on validation; it needs no margin for luck, as the search's does.
+Those whose measured divergence is `hopeless` times that of the search's recipe are not built. Times
+are CPU seconds. An output root keeps the baselines, but also the measurements: a second search
+there costs next to nothing.
 """
 
 import argparse
@@ -35,8 +36,8 @@ class Case:
 
 CASES = {
     **{
-        f"cnn{seed}": Case(f"data=fashion_mnist trainer.max_epochs=5 seed={seed}", hopeless=10)
-        for seed in range(3)
+        f"cnn{seed}": Case(f"data=fashion_mnist trainer.max_epochs=2 seed={seed}", hopeless=10)
+        for seed in range(10)
     },
     "resnet18": Case(
         "data=fashion_mnist model=resnet18 trainer.max_epochs=1 trainer.limit_train_batches=150 "
@@ -103,7 +104,7 @@ def same(data, rule):
     return data is not None and runner.ModuleOptimizationConfig.from_dict(data) == rule
 
 
-def row(name, case, root):
+def row(name, case, root, with_uniform):
     words = [*case.overrides.split(), f"output_root={root}", "exporter=none", "optimization=auto"]
     words.append("runtime.mode=default")
     plain = runner.Runner(runner.compose(words))
@@ -124,17 +125,20 @@ def row(name, case, root):
     model = None
     size = (job.directory / "model.safetensors").stat().st_size
     record = json.loads((job.directory / "optimization" / "search.json").read_text())
-    with plain._claimed():
-        uniform, rule, built = best_uniform(context, checkpoint, record, case.hopeless)
+    uniform, rule, built = None, None, 0
+    if with_uniform:
+        with plain._claimed():
+            uniform, rule, built = best_uniform(context, checkpoint, record, case.hopeless)
     return [
         name,
         f"{float_val:.4f}",
         f"{allowed:.4f}",
         f"{context.scorer.score.drop(float_val, val):.4f}",
         f"{context.scorer.score.drop(float_test, test):.4f}",
+        f"{record['confidence']:.2f}",
         f"{record['baseline']['bytes']:,}",
         f"{size:,}",
-        f"{uniform:,} ({rule}; {built} built)" if uniform else "none keeps the budget",
+        f"{uniform:,} ({rule}; {built} built)" if uniform else "-",
         f"{uniform / size:.2f}x" if uniform else "-",
         f"{seconds:.0f} s = {seconds / pass_seconds:.0f} passes, {len(record['curve'])} recipes",
         f"{(peak - pass_peak) / 1e6:.0f} MB",
@@ -145,20 +149,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--output-root")
+    parser.add_argument("--uniform", action="store_true")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
     logging.basicConfig(
         level="INFO" if options.verbose else "ERROR", format="%(asctime)s %(message)s"
     )
     print(
-        "| Model | Float val | Budget | Val drop | Test drop | Float bytes | Auto bytes "
-        "| Best uniform | Smaller by | Search | Peak memory above a float pass's |\n"
-        + "|---" * 11
+        "| Model | Float val | Budget | Val drop | Test drop | Confidence | Float bytes "
+        "| Auto bytes | Best uniform | Smaller by | Search | Peak memory above a float pass's |\n"
+        + "|---" * 12
         + "|"
     )
     with tempfile.TemporaryDirectory() as scratch, isolate_lightning():
         for name in options.cases:
-            cells = row(name, CASES[name], options.output_root or scratch)
+            cells = row(name, CASES[name], options.output_root or scratch, options.uniform)
             print("| " + " | ".join(cells) + " |", flush=True)
 
 
