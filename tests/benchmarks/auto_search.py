@@ -23,6 +23,7 @@ from runner.pipeline.stages.train import train
 from runner.pipeline.stages.trials import Trials
 from runner.search.cache import MeasurementCache
 from runner.search.units import find_units, rule_label
+from runner.system.resources import return_freed_memory
 from runner.workload.lightning.quiet import isolate_lightning
 
 
@@ -62,6 +63,7 @@ def timed(work):
 
 def peak_of(work):
     """The result, and the most bytes that the process held meanwhile (Linux)."""
+    return_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")
     result = work()
     return result, 1024 * int(
