@@ -1,6 +1,6 @@
 """Whether `optimization=auto` keeps its budget on test data, and its time and memory.
 
-    python -m tests.benchmarks.auto_search [cnn0 ... cnn9 resnet18 distilgpt2] [--uniform]
+    python -m tests.benchmarks.auto_search [CASE ...] [--uniform]
 
 With `--uniform`, recipes of one candidate for all modules are built and scored from the smallest
 upward until one keeps the budget on validation; it needs no margin for luck, as the search's does.
@@ -37,9 +37,16 @@ class Case:
 
 CASES = {
     **{
-        f"cnn{seed}": Case(f"data=fashion_mnist trainer.max_epochs=2 seed={seed}", hopeless=10)
-        for seed in range(10)
+        f"{name}{seed}": Case(f"data=fashion_mnist trainer.max_epochs={epochs} seed={seed}", 10)
+        for name, epochs, seeds in (("cnn", 5, 3), ("brief", 2, 10))
+        for seed in range(seeds)
     },
+    "memory": Case(
+        "data=fashion_mnist model=resnet18 trainer.max_epochs=1 trainer.limit_train_batches=20 "
+        "trainer.limit_val_batches=2 trainer.limit_test_batches=2 calibration.batches=2",
+        hopeless=5,
+        drop=0.05,
+    ),
     "resnet18": Case(
         "data=fashion_mnist model=resnet18 trainer.max_epochs=1 trainer.limit_train_batches=150 "
         "trainer.limit_val_batches=24 trainer.limit_test_batches=40 calibration.batches=8",
