@@ -32,6 +32,8 @@ def _weight_unsupported_reason(packed: PackedWeight) -> str | None:
     """Say why the weight is no `Int8Weight` of csrc/jobs.h, or return None if it is one."""
     if packed.table is not None:
         index_bits = packed.bits + (packed.mask is not None)
+        if packed.mask is not None and packed.bits == 4:
+            return "pruning adds a 17th entry to the table"
         if packed.table.dtype != torch.int8 or len(packed.table) > 1 or index_bits not in (3, 4):
             return "the palette is not one table of 8 or 16 integers"
     elif packed.bits <= 2:

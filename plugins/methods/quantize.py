@@ -29,6 +29,7 @@ from .fixed_grids import FixedGrid, GridName, fixed_grid
 from .observers import MOMENTUM, DynamicInput, RangeRule, StaticInput
 
 Fraction = Annotated[float, Range(0, 1)]
+_BIT_PRICE = 0.1
 # `range: mse` searches this many weights at a time, and again after this share of fine-tuning.
 _SEARCH_VALUES = 2**18
 _SEARCH_EVERY = 0.02
@@ -70,8 +71,8 @@ class Quantize(Codec):
     activation_range: RangeRule = "minmax"
     milestones: Milestones = Milestones()
     grid: GridName | None = None
-    step: Annotated[float, Range(above=0)] | None = None
-    bit_price: Annotated[float, Range(0)] = 0.1
+    step: Annotated[float, Range(above=0, below=1000)] | None = None
+    bit_price: Annotated[float, Range(0)] = _BIT_PRICE
     penalty: Annotated[float, Range(0)] = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,11 +95,13 @@ class Quantize(Codec):
             )
         if self.step is None and (self.algorithm == "rate" or self.penalty):
             raise UserError("algorithm: rate and penalty need a step. Add one, such as step: 0.5.")
-        is_ranged = not self.symmetric or self.range != "minmax"
+        if self.algorithm != "rate" and self.bit_price != _BIT_PRICE:
+            raise UserError("bit_price is for algorithm: rate. Add that, or leave it out.")
+        is_ranged = not self.symmetric or self.range != "minmax" or self.learn_scale
         if self.step and (is_ranged or self.group_size or self.grid):
             raise UserError(
-                f"step: {self.step} sets the scales itself. Leave out symmetric, range, group_size "
-                "and grid."
+                f"step: {self.step} sets the scales itself. Leave out symmetric, range, "
+                "learn_scale, group_size and grid."
             )
         if self.group_size and not self.per_channel:
             raise UserError("group_size splits a channel, so it needs per_channel: true.")

@@ -19,7 +19,7 @@ from runner.hydra_app import (
     exporter_keys,
     extra_keys,
     paths,
-    released_candidates,
+    released_search,
     resolvers,
     revisions,
     rule_overrides,
@@ -92,7 +92,7 @@ class Loader(ConfigLoaderImpl):
             self._drop_unchosen_loggers(config, values)
             _finish(config, values)
             revisions.pin_pretrained(config)
-            released_candidates.keep_for_released_run(config)
+            released_search.keep_for_released_run(config)
         unused_overrides.refuse_data_arguments(config, values)
         return config
 

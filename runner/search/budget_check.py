@@ -15,6 +15,7 @@ from runner.search.budget import Budget
 
 _KINDS_SHOWN = 6
 _WIDTHS_SHOWN = 6
+_MUCH_LARGER = 1.5
 
 
 def with_budget_check(result: Result, drop: float, folder: Path) -> Result:
@@ -63,6 +64,7 @@ def with_budget_check(result: Result, drop: float, folder: Path) -> Result:
         f"goes from {result.baseline.val_score:.4f} to {result.optimized.val_score:.4f}{noise}, "
         f"{outcome}.",
         *_on_new_data(confidence if met else None),
+        *(_larger_exports(result) if sized is result.packed and not timed else []),
         f"The recipe is {folder.name}/{record.RECIPE} in the run directory.",
     ]
     check = BudgetCheck(
@@ -82,6 +84,16 @@ def _on_new_data(confidence: float | None) -> list[str]:
         return []
     percent = min(math.floor(100 * confidence), 99)
     return [f"On new data of the same kind, the drop holds with {percent}% confidence."]
+
+
+def _larger_exports(result: Result) -> list[str]:
+    """Say which files gain much less from the search than the packed file, which it counted."""
+    return [
+        f"The search counted the bytes of {result.packed.file}. {file.file} has no entropy coding, "
+        f"and is {file.bytes / result.packed.bytes:.1f} times as large; see docs/smaller.md."
+        for file in result.files
+        if not file.rejected and file.bytes > _MUCH_LARGER * result.packed.bytes
+    ]
 
 
 def _timed_file(result: Result, content: dict[str, Any]) -> FileFigures | None:
@@ -153,6 +165,8 @@ def _count_rules(modules: Sequence[dict[str, Any]]) -> str:
 
 
 def _method_in_brief(name: str, settings: dict[str, Any]) -> str:
+    if "step" in settings:
+        return f"{name} with step {settings['step']:g}"
     if "bits" in settings:
         return f"{name} to {settings['bits']} bit(s)"
     if "sparsity" in settings:

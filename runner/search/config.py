@@ -12,7 +12,6 @@ from runner.compression.recipe.widths import slimmer_of
 from runner.errors import UserError, refuse, suggest
 from runner.exporting.contract import Exporter
 from runner.parsing.schema import Positive, Range, structure
-from runner.search.released import are_released
 
 log = logging.getLogger(__name__)
 Goal = Literal["size", "latency"]
@@ -37,8 +36,6 @@ class SearchConfig:
     def wanted_confidence(self) -> float:
         """How sure the search has to be that the drop holds on new data. 0.5 leaves no margin."""
         if self.is_fast:
-            return 0.5
-        if self.confidence is None and are_released(self.candidates.get("size")):
             return 0.5
         return self.confidence or _DEFAULT_CONFIDENCE
 
@@ -133,6 +130,11 @@ class SearchConfig:
                 "optimization.confidence: only optimization=auto leaves a margin. With "
                 "optimization=fast, lower optimization.max_drop instead."
             )
+        elif self.confidence is not None and self.allowed_drop(1.0) is None:
+            problems.append(
+                "optimization.confidence: it applies to a drop, and max_bytes is the only budget. "
+                "Add optimization.max_drop, or leave it out."
+            )
         if self.is_fast and self.max_bytes is not None:
             problems.append(
                 "optimization.max_bytes: optimization=fast takes max_drop and min_speedup only. "
@@ -193,6 +195,9 @@ def read(node: Mapping[str, Any]) -> tuple[OptimizationConfig, SearchConfig | No
     try:
         search = structure(search_node, SearchConfig, "optimization")
         problems += search.conflicts()
+        if "confidence" not in node and not search.is_fast:
+            # The first release's configs lack the key, and left no margin.
+            search = attrs.evolve(search, confidence=0.5)
         search.checked_candidates()
     except UserError as error:
         problems.append(str(error))

@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
 import runner
+from runner.search import config as search_config
 from runner_plugins.models.mlp import MLP
 from tests.command import run
 from tests.release import commands
@@ -109,6 +111,20 @@ def test_only_the_command_of_a_stored_search_gets_its_candidates(tmp_path):
     assert not has_steps(commands.FIRST_BUDGET)
     assert has_steps(commands.FIRST_BUDGET, "fresh=true")
     assert has_steps(commands.OTHER_BUDGET)
+
+
+def test_a_stored_search_with_the_users_candidates_leaves_no_margin(tmp_path):
+    words = (*commands.AUTO, "optimization.candidates.size=[{quantize:{bits:4}}]")
+    saved = run(tmp_path, *words).directory / "config.yaml"
+
+    def confidence(*more):
+        config = runner.compose([*words, f"output_root={tmp_path / 'outputs'}", *more])
+        return search_config.read(OmegaConf.to_container(config.optimization))[1].wanted_confidence
+
+    assert confidence() == 0.9
+    saved.write_text(saved.read_text().replace("  confidence: null\n", ""))
+    assert confidence() == 0.5
+    assert confidence("optimization.max_drop=0.5") == confidence("fresh=true") == 0.9
 
 
 def test_another_budget_reuses_the_stored_sensitivities(tmp_path):

@@ -90,6 +90,8 @@ def test_the_built_in_steps_beat_a_few_widths_and_export(home, first):
     assert result["search"]["met"] and len(ended.packed) < 0.8 * len(first.packed)
     assert "algorithm: rate" in (ended.directory / "optimization" / "recipe.yaml").read_text()
     assert result["exports"]["onnx"]["score"] == pytest.approx(result["optimized"]["score"])
+    ratio = result["exports"]["onnx"]["bytes"] / len(ended.packed)
+    assert f"no entropy coding, and is {ratio:.1f} times as large" in ended.output
 
 
 def test_bytes_are_met_on_disk_or_refused_with_the_nearest(home, first):
@@ -193,12 +195,13 @@ def test_latency_is_minimized_from_stored_timings(home, first):
     [
         ("optimization.max_drop=-0.01", "optimization.max_drop"),
         ("trainer.limit_val_batches=0", "validation data"),
+        ("optimization.confidence=0.8 optimization.max_bytes=9000", "applies to a drop"),
         ("optimization.confidence=90", "optimization.confidence.*below 1"),
         ("optimization.module_type_configs.Linear=null", "nothing to choose"),
     ],
 )
 def test_bad_input_is_refused_before_training(tmp_path, override, message):
-    assert re.search(message, run(tmp_path, *DIGITS, *AUTO, override, code=2).output)
+    assert re.search(message, run(tmp_path, *DIGITS, *AUTO, *override.split(), code=2).output)
     assert not list(tmp_path.rglob("*.ckpt"))
 
 
