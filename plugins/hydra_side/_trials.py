@@ -19,6 +19,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from runner.config.settings import Node, check, resolved
 from runner.config.targets import instantiate
 from runner.errors import UserError, refuse
+from runner.hydra_app.released_search import as_released
 from runner.parsing.schema import Count, Positive, structure
 from runner.runs import fingerprint as fp
 from runner.sweeps.sweep import Sweep
@@ -146,11 +147,26 @@ def _study_name(sweep: Sweep, fixed: list[str], space: Space, options: StudyOpti
     """Name the study by its content: other data under the same command is another study."""
     try:
         config = sweep.context.config_loader.load_sweep_config(sweep.config, fixed)
-        shared = fp.identity(check(resolved(config)))
+        values = resolved(config)
+        identities = [fp.identity(check(one)) for one in (values, *as_released(values))]
     except UserError:
         # A value that the config needs is among those searched.
-        shared = {"overrides": sorted(fixed)}
-    return "study-" + fp.fingerprint({"of": shared, "in": space, "by": options.objectives})
+        identities = [{"overrides": sorted(fixed)}]
+    names = [
+        "study-" + fp.fingerprint({"of": shared, "in": space, "by": options.objectives})
+        for shared in identities
+    ]
+    if len(names) == 1:
+        return names[0]
+    stored = _stored_studies(_storage(Path(sweep.config.hydra.sweep.dir), options))
+    return next((name for name in names if name in stored), names[0])
+
+
+def _stored_studies(storage: str) -> list[str]:
+    # `_open_study` explains a storage that can't be opened.
+    with suppress(SQLAlchemyError, ImportError):
+        return optuna.get_all_study_names(storage)
+    return []
 
 
 @contextmanager
@@ -173,10 +189,7 @@ def _storage(root: Path, options: StudyOptions) -> str:
 def _archive_study(root: Path, name: str, options: StudyOptions) -> None:
     """Keep an earlier study's trials under another name, so that the study begins again."""
     storage = _storage(root, options)
-    # `_open_study` explains a storage that can't be opened.
-    names = []
-    with suppress(SQLAlchemyError, ImportError):
-        names = optuna.get_all_study_names(storage)
+    names = _stored_studies(storage)
     if name not in names:
         return
     archives = (f"{name}-archive-{number}" for number in count(1))

@@ -42,36 +42,41 @@ def keep_for_released_run(config: DictConfig) -> None:
                 config.optimization.pop("confidence", None)
 
 
+def as_released(values: Node) -> list[Node]:
+    """Return the config with the released preset's candidates, if a run of its name has them."""
+    if lookup(values, _KEY) != _present_candidates():
+        return []
+    for folder in _folders(values):
+        stored = _released_candidates(folder)
+        if digests.of_value(stored).startswith(_DIGEST_OF_RELEASED_CANDIDATES):
+            changed = copy.deepcopy(values)
+            changed["optimization"]["candidates"]["size"] = stored
+            return [changed]
+    return []
+
+
 def _candidates_of_released_run(values: Node) -> Any:
     """Return the candidates with which the command leads to a released run, and else None."""
-    settings = check(values)
-    folders = [Path(settings.run)] if settings.run else [path for path, _ in namesakes(settings)]
-    released = {folder.resolve(): _released_candidates(folder) for folder in folders}
-    if not any(released.values()):
+    if not any(map(_released_candidates, _folders(values))):
         return None
-
-    own = lookup(values, _KEY)
-    choices = [own]
-    if own == _present_candidates():
-        choices += [stored for stored in released.values() if _are_the_presets(stored)][:1]
-    if settings.run:
-        return choices[-1]
-    for candidates in choices:
-        changed = copy.deepcopy(values)
-        changed["optimization"]["candidates"]["size"] = candidates
-        folder = directory_for(check(changed))
+    choices = [values, *as_released(values)]
+    if check(values).run:
+        return lookup(choices[-1], _KEY)
+    for choice in choices:
+        folder = directory_for(check(choice))
         if RunDirectory(folder).state(strict=False):
-            return candidates if released.get(folder.resolve()) else None
+            return lookup(choice, _KEY) if _released_candidates(folder) else None
     return None
+
+
+def _folders(values: Node) -> list[Path]:
+    settings = check(values)
+    return [Path(settings.run)] if settings.run else [path for path, _ in namesakes(settings)]
 
 
 def _present_candidates() -> Any:
     preset = files("runner_conf") / "optimization" / "auto.yaml"
     return yaml.safe_load(preset.read_text(encoding="utf-8"))["candidates"]["size"]
-
-
-def _are_the_presets(candidates: object) -> bool:
-    return digests.of_value(candidates).startswith(_DIGEST_OF_RELEASED_CANDIDATES)
 
 
 def _released_candidates(folder: Path) -> Any:

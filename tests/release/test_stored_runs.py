@@ -163,3 +163,16 @@ def test_a_study_goes_on_without_repeating_its_trials(tmp_path):
     assert new.state == optuna.trial.TrialState.COMPLETE
     assert new.params == pytest.approx(fourth["params"])
     assert [path.name for path in outputs.glob("study-*")] == [new.user_attrs["directory"]]
+
+
+def test_a_study_of_the_released_preset_keeps_its_trials(tmp_path):
+    optuna = pytest.importorskip("optuna")
+    outputs = lay_out("auto-1", tmp_path)
+    study = ("-m", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", *commands.AUTO)
+    words = (*study, commands.OTHER_BUDGET, "calibration.batches=choice(2,3)")
+    run(tmp_path, f"--config-dir={released_preset(outputs)}", *words)
+    run(tmp_path, *words)
+    assert (
+        len(optuna.load_study(study_name=None, storage=f"sqlite:///{outputs}/optuna.db").trials)
+        == 1
+    )
