@@ -85,6 +85,8 @@ def _cuda(generator):
         "torch.cuda.is_current_stream_capturing": lambda: False,
         # Optimizers ask this instead, in a build of torch that has CUDA.
         "torch.accelerator.current_stream": lambda device=None: idle_stream,
+        # A build with CUDA brings Triton, which would ask the driver about the device.
+        "torch.utils._triton.has_triton": lambda: False,
         "torch.cuda.set_device": _nothing,
         "torch.cuda.synchronize": _nothing,
     }

@@ -70,11 +70,12 @@ class PlacementRules(TorchFunctionMode):
             raise TypeError(f"can't convert {self.device} device type tensor to numpy")
         return self._compute(name, function, args, kwargs)
 
-    def make_wrapper(self, cls, *args, device=None, **kwargs):
+    def make_wrapper(self, cls, *args, **kwargs):
         """Stands in for `Tensor._make_wrapper_subclass`, which no mode is asked about."""
-        on_gpu = device is not None and torch.device(device).type == self.device.type
-        wrapper = _make_wrapper(cls, *args, device="cpu" if on_gpu else device, **kwargs)
-        return self._placed(wrapper, on_gpu)
+        on_gpu = torch.device(kwargs.get("device") or "cpu").type == self.device.type
+        if on_gpu:
+            kwargs["device"] = "cpu"
+        return self._placed(_make_wrapper(cls, *args, **kwargs), on_gpu)
 
     def _attribute(self, getter, tensor):
         value = getter(tensor)
