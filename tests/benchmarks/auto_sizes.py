@@ -26,6 +26,7 @@ from tests.benchmarks.auto_search import CASES
 
 # 5% of the float model's validation perplexity.
 PERPLEXITY_BUDGET = 2.94
+COMPARED = ("cnn0", "cnn1", "cnn2", "resnet18", "distilgpt2")
 COMMON = ("exporter=none", "runtime.mode=default")
 # nncodec's step doubles every four values. For biases its default, -75, is needlessly fine.
 COARSEST_QP = -8
@@ -117,7 +118,7 @@ def rows(name, options, root):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("cases", nargs="*", default=COMPARED)
     parser.add_argument("--output-root")
     parser.add_argument("--release", metavar="PYTHON")
     parser.add_argument("--nncodec", action="store_true")
